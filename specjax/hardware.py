@@ -1,0 +1,30 @@
+"""Which kind of device a computation is being traced for."""
+
+from typing import Any, Literal
+
+import jax
+
+Hardware = Literal["cpu", "hopper", "gpu", "tpu"]
+
+
+def hardware() -> Hardware:
+    """The kind of the ambient mesh's devices, or else of the default device."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+    kind = device.device_kind.lower()
+    if kind == "cpu":
+        return "cpu"
+    if "tpu" in kind:
+        return "tpu"
+    return "hopper" if any(name in kind for name in ("h100", "h200", "h800", "h20")) else "gpu"
+
+
+def compiler_options() -> dict[str, Any]:
+    """XLA options for the outermost `jax.jit` of a decoding loop."""
+    if hardware() in ("hopper", "gpu"):
+        # Captures the whole loop as one CUDA graph, so that the host launches it once.
+        commands = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+        return {
+            "xla_gpu_enable_command_buffer": f"{commands},COLLECTIVES",
+            "xla_gpu_graph_min_graph_size": 1,
+        }
+    return {}
