@@ -1,0 +1,19 @@
+"""The matrix product, on weights in the form that suits their device."""
+
+from specjax.linear.dense import Norm, rms_norm
+from specjax.linear.int8 import Int8Weight
+from specjax.linear.products import gated_matmul, grouped_matmul, matmul
+from specjax.linear.weights import Weight, prepare_weight, take_rows, to_dense
+
+__all__ = [
+    "Int8Weight",
+    "Norm",
+    "Weight",
+    "gated_matmul",
+    "grouped_matmul",
+    "matmul",
+    "prepare_weight",
+    "rms_norm",
+    "take_rows",
+    "to_dense",
+]

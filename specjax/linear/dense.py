@@ -1,0 +1,63 @@
+"""The products in plain XLA. They define the right answer, and serve gradients."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specjax.hardware import hardware
+from specjax.linear.int8 import Int8Weight
+
+
+class Norm(NamedTuple):
+    """An RMS norm's parameters."""
+
+    scale: Float[Array, " width"]
+    eps: float
+
+
+def rms_norm(x: Float[Array, "*rows width"], norm: Norm) -> Float[Array, "*rows width"]:
+    """Normalizes in float32, and rounds before scaling, as transformers does."""
+    wide = x.astype(jnp.float32)
+    unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + norm.eps)
+    return unit.astype(x.dtype) * norm.scale.astype(x.dtype)
+
+
+def silu_gate(both: Float[Array, "*rows double"]) -> Float[Array, "*rows half"]:
+    gate, up = jnp.split(both, 2, axis=-1)
+    return jax.nn.silu(gate) * up
+
+
+def product(x: Float[Array, "*rows in"], weight: Array | Int8Weight) -> Float[Array, "*rows out"]:
+    """`x @ weight.T` in float32."""
+    if x.size == x.shape[-1] and hardware() == "cpu":
+        # XLA:CPU multiplies one row ten times slower than two.
+        padded = jnp.pad(x.reshape(1, -1), ((0, 1), (0, 0)))
+        return product(padded, weight)[0].reshape(*x.shape[:-1], -1)
+    if isinstance(weight, Int8Weight):
+        return product(x, weight.values.astype(x.dtype)) * weight.scales
+    return jnp.einsum(
+        "...k,nk->...n", x, weight, precision=_precision(x), preferred_element_type=jnp.float32
+    )
+
+
+def grouped_product(
+    x: Float[Array, "rows in"], weight: Array | Int8Weight, group_sizes: Int[Array, " groups"]
+) -> Float[Array, "rows out"]:
+    """Each group of rows times its own matrix, in float32. Rows past the last group give 0."""
+    if isinstance(weight, Int8Weight):
+        groups = jnp.searchsorted(jnp.cumsum(group_sizes), jnp.arange(len(x)), side="right")
+        scales = jnp.take(weight.scales, groups, axis=0, mode="clip")
+        return grouped_product(x, weight.values.astype(x.dtype), group_sizes) * scales
+    return jax.lax.ragged_dot(
+        x,
+        weight.swapaxes(1, 2),
+        group_sizes.astype(jnp.int32),
+        precision=_precision(x),
+        preferred_element_type=jnp.float32,
+    )
+
+
+def _precision(x: Array) -> jax.lax.Precision | None:
+    return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
