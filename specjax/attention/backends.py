@@ -1,0 +1,52 @@
+"""Which back end runs on which device, and what each Pallas back end can take."""
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from specjax.hardware import Hardware, hardware
+
+KERNEL_DTYPES = {"pallas_gpu": ("bfloat16", "float16"), "pallas_tpu": ("bfloat16", "float32")}
+KERNEL_HARDWARE: dict[str, Hardware] = {"pallas_gpu": "hopper", "pallas_tpu": "tpu"}
+MAX_KERNEL_HEAD_DIM = 256
+
+
+def check_name(implementation: str | None, known: tuple[str, ...]) -> None:
+    """Raises ValueError unless `implementation` is None or one of `known`."""
+    if implementation is not None and implementation not in known:
+        raise ValueError(
+            f"The attention implementation is {implementation!r}; use None or one of {known}."
+        )
+
+
+def kernel_objection(implementation: str, dtype: jnp.dtype, head_dim: int) -> str | None:
+    """Why a Pallas back end cannot take such input on this device, or None if it can."""
+    dtypes, needed = KERNEL_DTYPES[implementation], KERNEL_HARDWARE[implementation]
+    if hardware() not in (needed, "cpu"):
+        return f"it needs a {needed} device, or a CPU for the interpreter, and found a {hardware()}"
+    if implementation == "pallas_gpu" and jax.__version_info__ < (0, 11, 2):
+        return f"it needs jax 0.11.2 or later, and found {jax.__version__}"
+    if dtype.name not in dtypes:
+        return f"it takes {' or '.join(dtypes)}, and found {dtype.name}"
+    if head_dim > MAX_KERNEL_HEAD_DIM:
+        return f"it takes head sizes up to {MAX_KERNEL_HEAD_DIM}, and found {head_dim}"
+    return None
+
+
+def refuse(implementation: str, objection: str | None) -> None:
+    """Raises ValueError if there is an objection to a forced back end."""
+    if objection:
+        raise ValueError(
+            f"The attention implementation {implementation!r} cannot take this input: {objection}. "
+            "'xla' takes any input."
+        )
+
+
+def native_kernel() -> str | None:
+    """The Pallas back end that this device runs, if any."""
+    return next((name for name, kind in KERNEL_HARDWARE.items() if kind == hardware()), None)
+
+
+def is_single_device(mesh: Mesh | None) -> bool:
+    """Whether there is nothing to split over."""
+    return mesh is None or mesh.size == 1

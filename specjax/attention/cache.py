@@ -1,0 +1,201 @@
+"""One layer's keys and values in a pool of pages."""
+
+import importlib
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from specjax.attention import backends
+from specjax.attention.query_tiles import tile_queries, tokens_per_row
+from specjax.attention.ragged import RaggedBatch, is_visible
+from specjax.attention.sharding import constrain, head_axes
+from specjax.attention.softmax import NO_PEAK, across, contract, softmax_finish, softmax_step
+from specjax.hardware import hardware
+
+PAGE_SIZE = 64
+_SLOTS_PER_STEP = 256
+_MAX_TILE_TOKENS = 128
+
+# Imported on first use, so that `import specjax` loads neither Numba nor Pallas.
+_CLASSES = {
+    "xla": ("specjax.attention.cache", "PagedCache"),
+    "cpu": ("specjax.attention.cpu_cache", "CpuCache"),
+    "pallas_gpu": ("specjax.attention.hopper.paged", "HopperCache"),
+    "pallas_tpu": ("specjax.attention.tpu.paged", "TpuCache"),
+}
+
+
+def _static() -> Any:
+    return field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedCache:
+    """A pool of pages that rows reach through their page tables. Make one with `create`.
+
+    This class is the XLA back end, and the other back ends are its subclasses. The pools are
+    `[pages, page_size, kv_heads * stored head size]` here, but their layout is private.
+    """
+
+    keys: Array
+    values: Array
+    page_size: int = _static()
+    kv_heads: int = _static()
+    head_dim: int = _static()
+    dtype: jnp.dtype = _static()
+    mesh: Mesh | None = _static()
+
+    implementation: ClassVar[str] = "xla"
+    # Heads are padded with zeros to a multiple of this size.
+    head_multiple: ClassVar[int] = 1
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(cls)
+
+    @staticmethod
+    def create(
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: DTypeLike,
+        *,
+        implementation: str | None = None,
+        mesh: Mesh | None = None,
+    ) -> "PagedCache":
+        """An empty cache, with its heads over the mesh's model axis. It can be traced.
+
+        `implementation` is "xla", "cpu", "pallas_gpu" or "pallas_tpu"; None picks by the device.
+        """
+        backends.check_name(implementation, tuple(_CLASSES))
+        dtype = jnp.dtype(dtype)
+        name = implementation or _pick(page_size, head_dim, dtype, mesh)
+        if name in backends.KERNEL_DTYPES:
+            backends.refuse(name, _kernel_objection(name, page_size, head_dim, dtype))
+        module, class_name = _CLASSES[name]
+        kind = getattr(importlib.import_module(module), class_name)
+        return kind.allocate(num_pages, page_size, kv_heads, head_dim, dtype, mesh)
+
+    @classmethod
+    def allocate(
+        cls,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: jnp.dtype,
+        mesh: Mesh | None,
+    ) -> Self:
+        """An empty cache of this back end."""
+        shape = (num_pages, page_size, kv_heads * (head_dim + -head_dim % cls.head_multiple))
+        # XLA:CPU would convert a whole pool of 16-bit floats in order to update one slot.
+        as_bits = hardware() == "cpu" and dtype.itemsize == 2
+        spec = P(None, None, head_axes(mesh, kv_heads))
+        keys, values = (
+            constrain(jnp.zeros(shape, jnp.uint16 if as_bits else dtype), mesh, spec) for _ in "kv"
+        )
+        return cls(keys, values, page_size, kv_heads, head_dim, dtype, mesh)
+
+    def write(
+        self, batch: RaggedBatch, k: Float[Array, "T Hkv D"], v: Float[Array, "T Hkv D"]
+    ) -> Self:
+        """Stores each token's key and value at its slot. Padding writes nothing."""
+        pages, offsets = self._address(batch.page_table, batch.rows, batch.slots)
+        k, v = (self.pad_heads(x).reshape(len(x), -1).view(self.keys.dtype) for x in (k, v))
+        return self._scatter(batch.valid, pages, (offsets,), k, v)
+
+    def move(
+        self, page_table: Int[Array, "B P"], sources: Int[Array, "B n"], targets: Int[Array, "B n"]
+    ) -> Self:
+        """Copies slots within each row, as if all were read before any is written."""
+        rows = jnp.arange(len(page_table))[:, None]
+        source = self._address(page_table, rows, sources)
+        pages, offsets = self._address(page_table, rows, targets)
+        moved = self.keys[source], self.values[source]
+        return self._scatter(sources != targets, pages, (offsets,), *moved)
+
+    def copy_pages(self, sources: Int[Array, " n"], targets: Int[Array, " n"]) -> Self:
+        """Copies whole pages. An entry whose source is its target does nothing."""
+        copied = self.keys[sources], self.values[sources]
+        return self._scatter(sources != targets, targets, (), *copied)
+
+    def attend(
+        self, q: Float[Array, "T Hq D"], batch: RaggedBatch, scale: float | None = None
+    ) -> Float[Array, "T Hq D"]:
+        """Each token's attention over the slots that it sees; zeros for padding."""
+        if q.ndim != 3 or q.shape[1] % self.kv_heads or q.shape[2] != self.head_dim:
+            raise ValueError(
+                f"q has shape {q.shape}, but this cache needs "
+                f"[tokens, a multiple of {self.kv_heads} heads, {self.head_dim}]."
+            )
+        scale = self.head_dim**-0.5 if scale is None else scale
+        return self._attend(q, batch, scale).astype(q.dtype)
+
+    def pad_heads(self, x: Float[Array, "T H D"]) -> Float[Array, "T H stored"]:
+        """`x` in the cache's type and stored head size."""
+        padding = -self.head_dim % self.head_multiple
+        return jnp.pad(x.astype(self.dtype), ((0, 0), (0, 0), (0, padding)))
+
+    def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+        """All tiles step through their own slots together, until the longest is done."""
+        tiles = tile_queries(batch, min(tokens_per_row(batch), _MAX_TILE_TOKENS))
+        queries = tiles.fold(q.astype(self.dtype), self.kv_heads)
+        rules = jnp.repeat(tiles.rules, q.shape[1] // self.kv_heads, axis=2)
+        table = batch.page_table[tiles.rows]
+        pages_per_step = min(max(_SLOTS_PER_STEP // self.page_size, 1), table.shape[1])
+        span = pages_per_step * self.page_size
+        first_pages = tiles.start[:, None] // self.page_size
+        first_slots = first_pages * self.page_size
+
+        def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            acc, peak, total = carry
+            entries = first_pages + index * pages_per_step + jnp.arange(pages_per_step)
+            pages = jnp.take_along_axis(table, entries, axis=1, mode="clip")
+            k, v = (
+                pool[pages].view(self.dtype).reshape(len(pages), span, self.kv_heads, -1)
+                for pool in (self.keys, self.values)
+            )
+            slots = first_slots + index * span + jnp.arange(span)
+            mask = is_visible(slots[:, None], *jnp.unstack(rules[..., None], axis=1))
+            scores = jnp.where(mask[:, None], contract("nhrd,nshd->nhrs", queries, k), -jnp.inf)
+            weights, decay, peak, total = softmax_step(scores, peak, total, scale)
+            v = jnp.where(mask.any(axis=1)[:, :, None, None], v, 0)  # 0 * NaN would be NaN.
+            update = contract("nhrs,nshd->nhrd", weights.astype(v.dtype), v)
+            return acc * across(decay, acc) + update, peak, total
+
+        acc = jnp.zeros(queries.shape, jnp.float32)
+        steps = -(-(tiles.stop - first_slots[:, 0]).max() // span)
+        state = lax.fori_loop(0, steps, step, (acc, acc[..., 0] + NO_PEAK, acc[..., 0]))
+        return tiles.unfold(softmax_finish(*state)[0])
+
+    def _address(self, page_table: Array, rows: Array, slots: Array) -> tuple[Array, Array]:
+        return page_table[rows, slots // self.page_size], slots % self.page_size
+
+    def _scatter(
+        self, wanted: Array, pages: Array, within: tuple[Array, ...], k: Array, v: Array
+    ) -> Self:
+        index = (jnp.where(wanted, pages, len(self.keys)), *within)
+        return replace(
+            self,
+            keys=self.keys.at[index].set(k, mode="drop"),
+            values=self.values.at[index].set(v, mode="drop"),
+        )
+
+
+def _kernel_objection(name: str, page_size: int, head_dim: int, dtype: jnp.dtype) -> str | None:
+    if page_size != PAGE_SIZE:
+        return f"it takes pages of {PAGE_SIZE} slots, and found {page_size}"
+    return backends.kernel_objection(name, dtype, head_dim)
+
+
+def _pick(page_size: int, head_dim: int, dtype: jnp.dtype, mesh: Mesh | None) -> str:
+    kernel = backends.native_kernel()
+    return kernel if kernel and not _kernel_objection(kernel, page_size, head_dim, dtype) else "xla"

@@ -1,0 +1,99 @@
+"""Cuts a ragged batch into equal tiles of queries, each within one row."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specjax.attention.ragged import (
+    MAX_TREE_SLOTS,
+    RaggedBatch,
+    is_visible,
+    locate,
+    pack_bits,
+    starts_of,
+)
+
+_FAR = 2**30
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class QueryTiles:
+    """N tiles of `size` tokens. Live tiles come first; the others see no slot.
+
+    A rule is the arguments of `is_visible` after the slot: start, until and four tree words.
+
+    Attributes:
+        rows: The row that each tile belongs to.
+        tokens: Each tile's flat tokens, clipped where the tile is not full.
+        homes: For each flat token its place in `tokens.ravel()`; out of range for padding.
+        rules: What each token sees.
+        union: A rule that covers what any token of the tile sees. Other slots may hold NaN.
+        stop: One past the last slot that the tile sees.
+        shared_from: Every token of the tile sees the slots from this one ...
+        shared_until: ... up to this one, so that they need no mask.
+    """
+
+    rows: Int[Array, " N"]
+    tokens: Int[Array, "N size"]
+    homes: Int[Array, " T"]
+    rules: Int[Array, "N 6 size"]
+    union: Int[Array, "N 6"]
+    stop: Int[Array, " N"]
+    shared_from: Int[Array, " N"]
+    shared_until: Int[Array, " N"]
+
+    @property
+    def start(self) -> Int[Array, " N"]:
+        """The first slot that the tile sees."""
+        return self.union[:, 0]
+
+    def fold(self, q: Float[Array, "T Hq D"], kv_heads: int) -> Float[Array, "N Hkv size*G D"]:
+        """Lays out the (token, query head) pairs of each KV head as the rows of a matrix."""
+        count, size = self.tokens.shape
+        tiled = q[self.tokens].reshape(count, size, kv_heads, -1, q.shape[-1])
+        return tiled.swapaxes(1, 2).reshape(count, kv_heads, -1, q.shape[-1])
+
+    def unfold(self, out: Float[Array, "N Hkv size*G D"]) -> Float[Array, "T Hq D"]:
+        """The inverse of `fold`, with zeros for padding."""
+        count, kv_heads, _, dim = out.shape
+        by_token = out.reshape(count, kv_heads, self.tokens.shape[1], -1, dim).swapaxes(1, 2)
+        flat = by_token.reshape(self.tokens.size, -1, dim)
+        return flat.at[self.homes].get(mode="fill", fill_value=0)
+
+
+def tokens_per_row(batch: RaggedBatch) -> int:
+    """How many tokens each row has if they are spread evenly."""
+    return -(-len(batch.rows) // len(batch.page_table))
+
+
+def tile_queries(batch: RaggedBatch, size: int) -> QueryTiles:
+    """As many tiles of `size` tokens as any batch of this shape can need."""
+    num_tokens, num_rows = len(batch.rows), len(batch.page_table)
+    count = (num_tokens + min(num_rows, num_tokens) * (size - 1)) // size
+    first_tiles = starts_of(-(-jnp.diff(batch.row_starts) // size))
+    rows, index_in_row = locate(first_tiles, count)
+    tokens = (batch.row_starts[rows] + index_in_row * size)[:, None] + jnp.arange(size)
+    live = tokens < batch.row_starts[rows + 1][:, None]
+    tokens = jnp.minimum(tokens, num_tokens - 1)
+
+    rules = jnp.column_stack([batch.visible_from, batch.visible_until, batch.tree_bits])
+    rules = jnp.where(live[:, None], rules[tokens].swapaxes(1, 2), 0)
+    starts, untils = rules[:, 0], rules[:, 1]
+    until = untils.max(axis=1)
+    beyond = until[:, None, None] + jnp.arange(MAX_TREE_SLOTS)
+    tree = is_visible(beyond, *jnp.unstack(rules[..., None], axis=1)).any(axis=1)
+    start = jnp.minimum(jnp.where(live, jnp.minimum(starts, untils), _FAR).min(axis=1), until)
+    homes = first_tiles[batch.rows] * size + jnp.arange(num_tokens) - batch.row_starts[batch.rows]
+    return QueryTiles(
+        rows=rows,
+        tokens=tokens,
+        homes=jnp.where(batch.valid, homes, tokens.size),
+        rules=rules,
+        union=jnp.column_stack([start, until, pack_bits(tree)]),
+        stop=until + (tree * jnp.arange(1, MAX_TREE_SLOTS + 1)).max(axis=1),
+        shared_from=starts.max(axis=1),
+        shared_until=jnp.where(live, untils, _FAR).min(axis=1),
+    )

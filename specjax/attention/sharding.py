@@ -1,0 +1,61 @@
+"""Splits attention's heads and rows over a mesh."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+MODEL_AXIS_NAMES = ("model", "tp", "tensor")
+
+
+def _in_context(mesh: Mesh) -> Mesh | AbstractMesh:
+    """Inside a `shard_map`, the mesh as seen from there."""
+    ambient = jax.sharding.get_abstract_mesh()
+    return ambient if ambient.manual_axes else mesh
+
+
+def _free_axes(mesh: Mesh | None) -> list[str]:
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return [] if mesh is None else [name for name in mesh.axis_names if name not in manual]
+
+
+def _if_dividing(mesh: Mesh | None, axes: list[str], size: int) -> tuple[str, ...] | None:
+    if mesh is None or not axes or size % math.prod(mesh.shape[name] for name in axes):
+        return None
+    return tuple(axes)
+
+
+def head_axes(mesh: Mesh | None, kv_heads: int) -> tuple[str, ...] | None:
+    """The mesh axes that heads are split over; None if they are replicated."""
+    return _if_dividing(mesh, [a for a in _free_axes(mesh) if a in MODEL_AXIS_NAMES], kv_heads)
+
+
+def row_axes(mesh: Mesh | None, rows: int) -> tuple[str, ...] | None:
+    """The mesh axes that a batch's rows are split over; None if they are replicated."""
+    return _if_dividing(mesh, [a for a in _free_axes(mesh) if a not in MODEL_AXIS_NAMES], rows)
+
+
+def constrain(array: jax.Array, mesh: Mesh | None, spec: P) -> jax.Array:
+    """`with_sharding_constraint`, also without a mesh or inside a `shard_map`."""
+    if mesh is None or not _free_axes(mesh):
+        return array
+    return jax.lax.with_sharding_constraint(array, NamedSharding(_in_context(mesh), spec))
+
+
+def per_device(
+    function: Callable[..., Any], mesh: Mesh | None, in_specs: Any, out_specs: Any
+) -> Callable[..., Any]:
+    """Runs `function` on each device's own shards, since XLA cannot partition a kernel."""
+    if mesh is None or not _free_axes(mesh):
+        return function
+    return jax.shard_map(
+        function,
+        mesh=_in_context(mesh),
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=set(_free_axes(mesh)),
+        check_vma=False,
+    )

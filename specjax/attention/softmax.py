@@ -1,0 +1,55 @@
+"""The online softmax of every back end. It works in base 2, which the hardware computes."""
+
+import math
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+LOG2_E = math.log2(math.e)
+# The first peak. It is finite, so that a row of masked (-inf) scores never computes inf - inf.
+NO_PEAK = -1e30
+
+
+def across(column: Array, like: Array) -> Array:
+    """Repeats one value per row along the last axis of `like`."""
+    return lax.broadcast_in_dim(column, like.shape, tuple(range(column.ndim)))
+
+
+def softmax_step(
+    scores: Array, peak: Array, total: Array, scale: float
+) -> tuple[Array, Array, Array, Array]:
+    """Takes in one block of unscaled scores, which are -inf where masked.
+
+    `peak` and `total` have one value per row, with or without a last axis of size 1.
+
+    Returns:
+        The block's weights, the factor by which earlier weights shrink, the peak and the total.
+    """
+    keepdims = peak.ndim == scores.ndim
+    new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=keepdims) * (scale * LOG2_E))
+    decay = jnp.exp2(peak - new_peak)
+    weights = softmax_weights(scores, across(new_peak, scores), scale)
+    return weights, decay, new_peak, total * decay + weights.sum(axis=-1, keepdims=keepdims)
+
+
+def softmax_weights(scores: Array, offset: Array, scale: float) -> Array:
+    """The probabilities if `offset` is the rows' log-sum, else a multiple of them."""
+    return jnp.exp2(scores * (scale * LOG2_E) - offset)
+
+
+def softmax_finish(acc: Array, peak: Array, total: Array) -> tuple[Array, Array]:
+    """The output and the base-2 log-sum. A row that saw nothing gives zeros and `NO_PEAK`."""
+    total = jnp.where(total == 0, 1.0, total)
+    return acc * across(1 / total, acc), peak + jnp.log2(total)
+
+
+def precision_for(dtype: jnp.dtype) -> lax.Precision | None:
+    """Keeps accelerators from rounding float32 operands to fewer bits."""
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def contract(spec: str, a: Array, b: Array) -> Array:
+    """`einsum` with float32 accumulation."""
+    precision = precision_for(a.dtype)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
