@@ -31,6 +31,7 @@ class SpeculativeProposals:
         parents: The slot that each draft follows: 0 is the row's last committed token (the root),
             and `i + 1` is draft `i`. Parents come before their children. `None` means a chain.
         values: The chance that each draft is accepted, its whole path included, if known.
+        notes: Any pytree that the drafter wants back when it observes the target's pass.
     """
 
     proposal_token_ids: Int[Array, "batch drafts"]
@@ -39,6 +40,7 @@ class SpeculativeProposals:
     no_proposals: bool = field(default=False, metadata={"static": True})
     parents: Int[Array, "batch drafts"] | None = None
     values: Float[Array, "batch drafts"] | None = None
+    notes: Any = None
 
     def __post_init__(self) -> None:
         ids = self.proposal_token_ids

@@ -1,0 +1,161 @@
+"""The sampling settings and the tokens of a batch of requests, as arrays."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from specjax.sampling.hashing import Stream, fold
+from specjax.sampling.params import SamplingParams
+from specjax.structures import PAD
+
+# Requests that stay within these widths share one compiled step.
+LIST_WIDTHS = {"bias_ids": 512, "bias_values": 512, "stop_ids": 64}
+TOP_WIDTH = 20
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class TokenHistory:
+    """Each row's prompt and committed output. Whatever lies past `lengths` is ignored."""
+
+    tokens: Int[Array, "batch length"]
+    lengths: Int[Array, " batch"]
+    prompt_lengths: Int[Array, " batch"]
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class SamplingBatch:
+    """One row of resolved `SamplingParams` per request.
+
+    Attributes:
+        temperature: 0 for a greedy row.
+        top_k: 0 for no limit.
+        bias_ids: The tokens that `bias_values` applies to, padded with -1.
+        stop_ids: The tokens that end the row, padded with -1.
+        min_lengths: Stop tokens are banned while the row, prompt included, is shorter than this.
+        max_lengths: The row ends at this length, prompt included.
+        key: What the row's noise depends on, besides position and token.
+        shared_noise: Whether the row must get plain decoding's very tokens, not only their law.
+        top_width: The static number of alternatives listed with each log-probability.
+    """
+
+    temperature: Float[Array, " batch"]
+    top_k: Int[Array, " batch"]
+    top_p: Float[Array, " batch"]
+    min_p: Float[Array, " batch"]
+    repetition_penalty: Float[Array, " batch"]
+    presence_penalty: Float[Array, " batch"]
+    frequency_penalty: Float[Array, " batch"]
+    bias_ids: Int[Array, "batch biases"]
+    bias_values: Float[Array, "batch biases"]
+    stop_ids: Int[Array, "batch stops"]
+    min_lengths: Int[Array, " batch"]
+    max_lengths: Int[Array, " batch"]
+    key: UInt32[Array, "batch 2"]
+    shared_noise: Bool[Array, " batch"]
+    wants_logprobs: Bool[Array, " batch"]
+    processed_logprobs: Bool[Array, " batch"]
+    top_width: int = field(default=TOP_WIDTH, metadata={"static": True})
+
+    @classmethod
+    def for_request(
+        cls,
+        params: SamplingParams,
+        *,
+        prompt_length: int,
+        max_length: int,
+        prompt_index: int = 0,
+        sample_index: int = 0,
+        entropy: int = 0,
+        shared_noise: bool = False,
+    ) -> Self:
+        """A batch of one row, in NumPy arrays.
+
+        Args:
+            params: Settings that have been through `resolve`.
+            prompt_length: The number of tokens in the prompt.
+            max_length: The engine's limit on prompt and output together.
+            prompt_index: Which prompt of the call this is. It changes the noise.
+            sample_index: Which of the prompt's `n` samples this is. It changes the noise.
+            entropy: Stands in for the seed of a request that has none.
+            shared_noise: Forces sample-and-match verification on a request without a seed.
+        """
+        seeded = params.seed is not None
+        source = f"{params.seed if seeded else entropy:x} {prompt_index} {sample_index}"
+        key = np.frombuffer(hashlib.blake2b(source.encode(), digest_size=8).digest(), "<u4")
+        bias = params.logit_bias or {}
+        least, most = params.min_new_tokens, params.max_new_tokens or max_length
+        penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+        floats = {
+            name: getattr(params, name) for name in ("temperature", "top_p", "min_p", *penalties)
+        }
+        biases = [value if value > -1e30 else -np.inf for value in bias.values()]
+        integers = {
+            "top_k": params.top_k,
+            "bias_ids": list(bias),
+            "stop_ids": params.stop_token_ids,
+            "min_lengths": min(prompt_length + least, max_length) if least else 0,
+            "max_lengths": min(prompt_length + most, max_length),
+        }
+        flags = {
+            "shared_noise": shared_noise or seeded or params.temperature == 0,
+            "wants_logprobs": params.logprobs is not None,
+            "processed_logprobs": params.logprobs_mode == "processed",
+        }
+        groups: list[tuple[dict[str, Any], type]] = [
+            (floats | {"bias_values": biases}, np.float32),
+            (integers, np.int32),
+            ({"key": key}, np.uint32),
+            (flags, np.bool_),
+        ]
+        row: dict[str, Any] = {
+            name: _join(name, [np.array([value], dtype)])
+            for values, dtype in groups
+            for name, value in values.items()
+        }
+        return cls(**row, top_width=_bucket(params.logprobs or 0, TOP_WIDTH))
+
+    @classmethod
+    def stack(cls, rows: Sequence[Self | None], size: int | None = None) -> Self:
+        """Join rows into a batch of `size`. `None` and padding are greedy rows with no room."""
+        padded = [*rows, *[None] * ((size or len(rows)) - len(rows))]
+        filled = [vars(row or _IDLE) for row in padded]
+        names = vars(_IDLE).keys() - {"top_width"}
+        arrays = {name: _join(name, [row[name] for row in filled]) for name in names}
+        return cls(**arrays, top_width=max(row["top_width"] for row in filled))
+
+    def for_sampled_drafts(self, lengths: Int[Array, " batch"]) -> Self:
+        """These settings with the noise that a sampled chain is drawn with.
+
+        Rows with `shared_noise` keep theirs. The others get noise that no verifier uses, and that
+        is new at every step: block verification looks at drafts that it then discards, so drawing
+        them again with the same noise would bias the output.
+        """
+        fresh = fold(fold(self.key, Stream.DRAFT), lengths)
+        return dataclasses.replace(self, key=jnp.where(self.shared_noise[:, None], self.key, fresh))
+
+
+def _bucket(size: int, smallest: int) -> int:
+    return smallest if size <= smallest else 1 << (size - 1).bit_length()
+
+
+def _join(name: str, rows: Sequence[np.ndarray]) -> Any:
+    """Concatenate one field's rows, padding lists to a common bucket."""
+    if name not in LIST_WIDTHS:
+        return np.concatenate(rows)
+    width = _bucket(max(row.shape[1] for row in rows), LIST_WIDTHS[name])
+    joined = np.full((len(rows), width), PAD, rows[0].dtype)
+    for target, row in zip(joined, rows):
+        target[: row.shape[1]] = row[0]
+    return joined
+
+
+_IDLE = SamplingBatch.for_request(SamplingParams().resolve({}, 1), prompt_length=0, max_length=0)

@@ -1,0 +1,138 @@
+"""The one logits pipeline, for plain decoding, verification and drafting.
+
+Each stage sits behind a branch on run-time values: a batch that does not use it skips the work,
+and other settings compile nothing.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.sampling.batch import SamplingBatch, TokenHistory
+from specjax.sampling.selection import search_floor, top_candidates
+from specjax.structures import PAD
+
+# Top-k and top-p are read off this many best tokens; only a row that keeps more needs a search.
+SHORTLIST = 64
+# A vocabulary up to this size is its own shortlist.
+SMALL_VOCABULARY = 1024
+
+Logits = Float[Array, "batch slots vocab"]
+Paths = Int[Array, "batch slots depth"]
+
+
+@jax.jit
+def process_logits(
+    logits: Logits, sampling: SamplingBatch, history: TokenHistory, paths: Paths | None = None
+) -> Logits:
+    """The float32 logits that plain decoding samples from, with -inf for removed tokens.
+
+    The order is bias and minimum length, repetition, frequency and presence, temperature, top-k,
+    top-p, min-p.
+
+    Args:
+        logits: One or more slots for each row.
+        sampling: The rows' settings.
+        history: The rows' committed tokens.
+        paths: The drafts between the history and each slot, in any order, and -1 for none.
+    """
+    logits = logits.astype(jnp.float32)
+    if paths is None:
+        paths = jnp.full((*logits.shape[:2], 0), PAD)
+    temperature = _per_row(jnp.where(sampling.temperature > 0, sampling.temperature, 1))
+
+    def adjusted() -> Logits:
+        biased = _bias(logits, sampling, history, paths)
+        return _penalize(biased, sampling, history, paths) / temperature
+
+    scaled = lax.cond(_adjusts(sampling, history).any(), adjusted, lambda: logits / temperature)
+    floors = lax.cond(
+        jnp.any((sampling.top_k > 0) | (sampling.top_p < 1) | (sampling.min_p > 0)),
+        lambda: _filter_floors(scaled, sampling),
+        lambda: jnp.full(scaled.shape[:2], -jnp.inf, jnp.float32),
+    )
+    return jnp.where(scaled < floors[..., None], -jnp.inf, scaled)
+
+
+def token_logprobs(logits: Float[Array, "... vocab"], token_ids: Int[Array, "..."]) -> Array:
+    """The log-probability of one token under each row of logits."""
+    logits = logits.astype(jnp.float32)
+    chosen = jnp.take_along_axis(logits, token_ids[..., None], axis=-1, mode="clip")
+    return chosen[..., 0] - jax.nn.logsumexp(logits, axis=-1)
+
+
+def _per_row(values: Array) -> Array:
+    return values[:, None, None]
+
+
+def _adjusts(sampling: SamplingBatch, history: TokenHistory) -> Bool[Array, " batch"]:
+    return (
+        (sampling.bias_ids[:, 0] >= 0)
+        | (history.lengths < sampling.min_lengths)
+        | (sampling.repetition_penalty != 1)
+        | (sampling.presence_penalty != 0)
+        | (sampling.frequency_penalty != 0)
+    )
+
+
+def _tally(ids: Int[Array, "... count"], amounts: Array | float, vocab: int) -> Array:
+    """The sum of `amounts` for each token of the vocabulary. Other ids, such as -1, add nothing."""
+    leading = jnp.indices(ids.shape, sparse=True)[:-1]
+    zeros = jnp.zeros((*ids.shape[:-1], vocab), jnp.float32)
+    return zeros.at[*leading, ids].add(amounts, mode="drop", wrap_negative_indices=False)
+
+
+def _bias(logits: Logits, sampling: SamplingBatch, history: TokenHistory, paths: Paths) -> Logits:
+    vocab = logits.shape[-1]
+    bias = _tally(sampling.bias_ids, sampling.bias_values, vocab)[:, None]
+    is_stop = _tally(sampling.stop_ids, 1.0, vocab)[:, None] > 0
+    too_short = history.lengths[:, None] + (paths >= 0).sum(-1) < sampling.min_lengths[:, None]
+    return jnp.where(is_stop & too_short[..., None], -jnp.inf, logits + bias)
+
+
+def _penalize(
+    logits: Logits, sampling: SamplingBatch, history: TokenHistory, paths: Paths
+) -> Logits:
+    vocab = logits.shape[-1]
+    positions = jnp.arange(history.tokens.shape[1])
+    tokens = jnp.where(positions < history.lengths[:, None], history.tokens, PAD)
+    output = jnp.where(positions >= history.prompt_lengths[:, None], tokens, PAD)
+    counts = _tally(output, 1.0, vocab)[:, None] + _tally(paths, 1.0, vocab)
+    seen = (_tally(tokens, 1.0, vocab)[:, None] > 0) | (counts > 0)
+
+    penalty = _per_row(sampling.repetition_penalty)
+    logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+    logits -= _per_row(sampling.frequency_penalty) * counts
+    return logits - _per_row(sampling.presence_penalty) * (counts > 0)
+
+
+def _filter_floors(logits: Logits, sampling: SamplingBatch) -> Float[Array, "batch slots"]:
+    """The least logit that survives top-k, top-p and min-p. Tokens that tie with it stay."""
+    batch, slots, vocab = logits.shape
+    rows = logits.reshape(batch * slots, vocab)
+    top_k, top_p, min_p = (
+        jnp.repeat(setting, slots) for setting in (sampling.top_k, sampling.top_p, sampling.min_p)
+    )
+    shortlist, _ = top_candidates(rows, vocab if vocab <= SMALL_VOCABULARY else SHORTLIST)
+    best = shortlist[:, :1]
+
+    def floor(weights: Array, listed_weights: Array, needed: Array, applies: Array) -> Array:
+        """The largest logit such that those at or above it weigh at least `needed`."""
+        enough = jnp.cumsum(listed_weights, axis=-1) >= needed[:, None]
+        found = jnp.max(jnp.where(enough, shortlist, -jnp.inf), axis=-1)
+        if vocab > SMALL_VOCABULARY:
+            missed = applies & ~enough.any(-1)
+            found = lax.cond(
+                missed.any(),
+                lambda: jnp.where(missed, search_floor(rows, weights, needed, missed), found),
+                lambda: found,
+            )
+        return jnp.where(applies, found, -jnp.inf)
+
+    ones = jnp.ones((len(rows), 1), jnp.float32)
+    k_floor = floor(ones, jnp.ones_like(shortlist), top_k.astype(jnp.float32), top_k > 0)
+    masses = jnp.where(rows >= k_floor[:, None], jnp.exp(rows - best), 0)
+    p_floor = floor(masses, jnp.exp(shortlist - best), top_p * masses.sum(-1), top_p < 1)
+    floors = jnp.maximum(jnp.maximum(k_floor, p_floor), best[:, 0] + jnp.log(min_p))
+    return floors.reshape(batch, slots)
