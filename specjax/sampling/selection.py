@@ -22,15 +22,20 @@ def top_candidates(
     """The `k` largest logits, best first, and their ids. Ties go to the lower id."""
     *lead, vocab = logits.shape
     if vocab < 8 * BLOCK * max(k, 8):
-        return tuple(lax.top_k(logits, k))
+        return _top_k(logits, k)
     # The k best tokens lie in the k blocks with the best maxima, and maxima are cheap to find.
     padding = [(0, 0)] * len(lead) + [(0, -vocab % BLOCK)]
     blocks = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*lead, -1, BLOCK)
-    best_blocks = jnp.sort(lax.top_k(blocks.max(-1), k)[1])
+    best_blocks = jnp.sort(_top_k(blocks.max(-1), k)[1])
     shortlist = jnp.take_along_axis(blocks, best_blocks[..., None], axis=-2, mode="clip")
-    values, places = lax.top_k(shortlist.reshape(*lead, k * BLOCK), k)
+    values, places = _top_k(shortlist.reshape(*lead, k * BLOCK), k)
     block = jnp.take_along_axis(best_blocks, places // BLOCK, axis=-1, mode="clip")
     return values, block * BLOCK + places % BLOCK
+
+
+def _top_k(values: Array, k: int) -> tuple[Array, Array]:
+    # Without the barrier, XLA falls back to a full sort as soon as a caller slices the result.
+    return lax.optimization_barrier(tuple(lax.top_k(values, k)))
 
 
 def argmax(logits: Float[Array, "... vocab"]) -> Int[Array, "..."]:
