@@ -1,0 +1,195 @@
+"""From a checkpoint to a decoder on its devices."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from specjax import models
+from specjax.checkpoints.files import Checkpoint
+from specjax.checkpoints.layouts import SeparateTensors
+from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.models import Decoder, ModelConfig, ModelInfo, Placement
+from specjax.models.decoder import EMBEDDING, HEAD
+from specjax.models.sharding import auto_mesh
+from specjax.models.specs import weight_specs
+from specjax.models.weights import Module, Progress, fill_weights
+
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+def load_model(
+    model: str | os.PathLike[str] | Checkpoint,
+    *,
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    mesh: Mesh | None = None,
+    random_weights: bool = False,
+    progress: Progress | None = None,
+) -> Decoder:
+    """Loads a target model as a Flax NNX module.
+
+    Args:
+        model: A hub name or a folder. With `random_weights`, also the path of a config file.
+        dtype: The type of weights and activations, or its name; by default the checkpoint's own.
+        quantize: `"int8"` rounds each matrix while loading, with one scale per output channel.
+        mesh: Heads, MLP columns and experts go over its axis named `model`, `tp` or `tensor`.
+        random_weights: Builds the model from its config alone, for benchmarks.
+        progress: Called with the bytes loaded so far and their total.
+    """
+    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+    config = _read_config(checkpoint)
+    placement = _placement(checkpoint, dtype, quantize, mesh, has_tensors=not random_weights)
+    # Before any weights are downloaded.
+    check_fit(Decoder(config, placement), placement, checkpoint.name)
+    if random_weights:
+        blueprint = Decoder(config, placement, _read_info(checkpoint))
+        return models.random_weights(blueprint, placement, progress)
+
+    tensors = SeparateTensors(checkpoint.tensors, config)
+    config = _read_config(checkpoint, tensors)
+    if config.tie_word_embeddings and _has_own_head(tensors):
+        config = replace(config, tie_word_embeddings=False)
+    blueprint = Decoder(config, placement, _read_info(checkpoint))
+    return load_weights(
+        blueprint, tensors, placement, source=checkpoint.name, ignore={HEAD}, progress=progress
+    )
+
+
+def abstract_model(
+    model: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    dtype: DTypeLike = "bfloat16",
+    quantize: str | None = None,
+    mesh: Mesh | None = None,
+) -> Decoder:
+    """A decoder of shapes and shardings, from a config, to compile for devices that are absent."""
+    config = model if isinstance(model, Mapping) else Checkpoint(model).config
+    placement = Placement(parse_dtype(dtype), quantize, auto_mesh(mesh))
+    return models.abstract_weights(Decoder(ModelConfig.from_dict(config), placement), placement)
+
+
+def load_weights(
+    blueprint: Module,
+    tensors: Mapping[str, Any],
+    placement: Placement,
+    *,
+    source: str,
+    ignore: Collection[str] = (),
+    progress: Progress | None = None,
+) -> Module:
+    """Fills a blueprint from named tensors, once all of them are known to fit it.
+
+    `source` names the checkpoint in errors, and `ignore` the tensors that may be left over.
+    """
+    shapes = models.tensor_shapes(blueprint)
+    if missing := [name for name in shapes if name not in tensors]:
+        raise ValueError(f"{source} lacks {_some(missing)}, which its config implies")
+    check_tensors(shapes, tensors, source, ignore)
+    return fill_weights(blueprint, lambda _, name, __: tensors[name], placement, progress)
+
+
+def check_tensors(
+    shapes: Mapping[str, tuple[int, ...]],
+    tensors: Mapping[str, Any],
+    source: str,
+    ignore: Collection[str] = (),
+) -> None:
+    """Refuses a tensor that is unknown, misshapen or not of a floating-point type."""
+    if extra := [name for name in tensors if name not in shapes and name not in ignore]:
+        raise ValueError(f"{source} has {_some(extra)}, for which the config has no place")
+    for name in (name for name in shapes if name in tensors):
+        tensor = tensors[name]
+        if tensor.shape != shapes[name]:
+            raise ValueError(
+                f"{name} in {source} has the shape {tensor.shape}; the config implies"
+                f" {shapes[name]}"
+            )
+        if not jnp.issubdtype(tensor.dtype, jnp.floating):
+            raise ValueError(f"{name} in {source} has the type {tensor.dtype}; it must be a float")
+
+
+def check_fit(blueprint: Any, placement: Placement, name: str) -> None:
+    """Refuses weights that their devices cannot hold."""
+    devices = jax.local_devices()[:1] if placement.mesh is None else placement.mesh.local_devices
+    needed = sum(map(placement.device_bytes, weight_specs(blueprint)))
+    if devices[0].platform == "cpu":
+        needed *= len(devices)
+    free = min(map(models.free_bytes, devices))
+    if needed <= free:
+        return
+    remedies = ["dtype='bfloat16'"] if jnp.dtype(placement.dtype).itemsize > 2 else []
+    remedies += [] if placement.quantize else ["quantize='int8'"]
+    remedies += ["a mesh with more devices on its 'model' axis", "a smaller model"]
+    raise ValueError(
+        f"{name} needs {needed:,} bytes ({needed / 1e9:.1f} GB) for its weights on"
+        f" {devices[0].device_kind}, where {free / 1e9:.1f} GB are free; try {', '.join(remedies)}"
+    )
+
+
+def parse_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
+    try:
+        if (parsed := jnp.dtype(dtype)).name in DTYPES:
+            return parsed
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{name} is {dtype!r}; use one of {', '.join(DTYPES)}")
+
+
+def _placement(
+    checkpoint: Checkpoint, dtype: Any, quantize: str | None, mesh: Mesh | None, has_tensors: bool
+) -> Placement:
+    if quantize not in (None, "int8"):
+        raise ValueError(f"quantize is {quantize!r}; use None or 'int8'")
+    if dtype is not None:
+        return Placement(parse_dtype(dtype), quantize, auto_mesh(mesh))
+    own = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    if own is None and has_tensors and EMBEDDING in checkpoint.tensors:
+        own = checkpoint.tensors[EMBEDDING].dtype
+    own = parse_dtype(own or "float32", f"the dtype of {checkpoint.name}")
+    return Placement(own, quantize, auto_mesh(mesh))
+
+
+def _read_config(checkpoint: Checkpoint, names: Collection[str] | None = None) -> ModelConfig:
+    try:
+        return ModelConfig.from_dict(checkpoint.config, names)
+    except ValueError as error:
+        raise ValueError(f"{checkpoint.config_path}: {error}") from None
+
+
+def _read_info(checkpoint: Checkpoint) -> ModelInfo:
+    generation = checkpoint.optional_json("generation_config.json")
+    eos = generation.get("eos_token_id", checkpoint.config.get("eos_token_id"))
+    eos_ids = tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,)
+    if any(type(token) is not int for token in eos_ids):
+        raise ValueError(
+            f"eos_token_id of {checkpoint.name} is {eos!r}; use an id or a list of ids"
+        )
+    tokenizer = Tokenizer.from_checkpoint(checkpoint)
+    return ModelInfo(
+        checkpoint.name, checkpoint.folder, tokenizer, generation, eos_ids, checkpoint.config
+    )
+
+
+def _has_own_head(tensors: Mapping[str, np.ndarray]) -> bool:
+    """Some tied checkpoints store the head too. If it differs, transformers uses it."""
+    if HEAD not in tensors or EMBEDDING not in tensors:
+        return False
+    head, embedding = tensors[HEAD], tensors[EMBEDDING]
+    if head.shape != embedding.shape:
+        return True
+    return any(
+        not np.array_equal(head[start : start + 1024], embedding[start : start + 1024])
+        for start in range(0, len(head), 1024)
+    )
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more tensors" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more

@@ -1,0 +1,156 @@
+"""Text to token ids and back."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from specjax.checkpoints import templates
+from specjax.checkpoints.files import TOKENIZER, Checkpoint, read_text
+
+Messages = Sequence[Mapping[str, Any]]
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class Tokenizer:
+    """A checkpoint's `tokenizer.json`, with its special tokens and chat templates."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str] | None = None,
+        chat_templates: Mapping[str, str] | None = None,
+    ) -> None:
+        # A prompt is never cut or padded, whatever was set when the file was saved.
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self.special_tokens = dict(special_tokens or {})
+        self.chat_templates = dict(chat_templates or {})
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
+        """The checkpoint's tokenizer, or None if it has no `tokenizer.json`."""
+        path = checkpoint.folder / TOKENIZER
+        if not path.exists():
+            return None
+        text = read_text(path)
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises no narrower type.
+            raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
+        config = checkpoint.optional_json("tokenizer_config.json")
+        special = _special_tokens(checkpoint.optional_json("special_tokens_map.json"))
+        special |= _special_tokens(config)
+        return cls(backend, special, templates.read_templates(checkpoint, config))
+
+    @property
+    def vocab_size(self) -> int:
+        return self.backend.get_vocab_size()
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.chat_templates)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self.backend.get_vocab()
+
+    def special_token_id(self, role: str) -> int | None:
+        """The id of the token in a role such as `"mask_token"` or `"eos_token"`."""
+        token = self.special_tokens.get(role)
+        return None if token is None else self.backend.token_to_id(token)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        except (TypeError, UnicodeError):
+            raise ValueError(f"the text {text!r:.80} is not a string of valid Unicode") from None
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        return self.backend.decode(list(map(int, token_ids)), skip_special_tokens)
+
+    def render_chat(
+        self, messages: Messages, add_generation_prompt: bool = True, **extras: Any
+    ) -> str:
+        """The conversation as the model's text. `extras` are variables such as `tools`."""
+        _check_messages(messages)
+        name = (
+            "tool_use" if extras.get("tools") and "tool_use" in self.chat_templates else "default"
+        )
+        if name not in self.chat_templates:
+            raise ValueError("the model has no default chat template; pass plain prompts instead")
+        variables = {"tools": None, "documents": None, **self.special_tokens, **extras}
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        return templates.render(self.chat_templates[name], variables)
+
+    def encode_chat(
+        self, messages: Messages, add_generation_prompt: bool = True, **extras: Any
+    ) -> list[int]:
+        # The template writes any BOS token itself.
+        text = self.render_chat(messages, add_generation_prompt, **extras)
+        return self.encode(text, add_special_tokens=False)
+
+    def incremental_decoder(self, context: Sequence[int] = ()) -> "IncrementalDecoder":
+        """A decoder for the tokens that follow `context`, such as a prompt."""
+        return IncrementalDecoder(self, context)
+
+
+class IncrementalDecoder:
+    """Turns tokens into text as they come, holding back the bytes of an unfinished character.
+
+    A token's text can depend on the one before, so each is decoded after the last piece's tokens.
+    The library's `DecodeStream` does the same, but cannot give up what it holds at the end.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._context = list(context[-8:])
+        if tokenizer.decode(self._context).endswith(_INCOMPLETE):
+            self._context = []
+        self._pending: list[int] = []
+
+    def add(self, token_ids: Iterable[int]) -> str:
+        """The text that these tokens complete; it may be empty."""
+        pieces = []
+        for token in token_ids:
+            self._pending.append(token)
+            piece = self._pending_text()
+            if piece and not piece.endswith(_INCOMPLETE):
+                pieces.append(piece)
+                self._context, self._pending = self._pending, []
+        return "".join(pieces)
+
+    def flush(self) -> str:
+        """What is still held back when no more tokens come."""
+        piece, self._pending = self._pending_text(), []
+        return piece
+
+    def _pending_text(self) -> str:
+        before = self._tokenizer.decode(self._context)
+        text = self._tokenizer.decode(self._context + self._pending)
+        # Byte-fallback decoders blank a whole run of bytes when its end is not valid UTF-8.
+        return (
+            text[len(before) :]
+            if text.startswith(before)
+            else self._tokenizer.decode(self._pending)
+        )
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    contents = {
+        role: token.get("content") if isinstance(token, dict) else token
+        for role, token in config.items()
+        if role.endswith("_token")
+    }
+    return {role: token for role, token in contents.items() if isinstance(token, str)}
+
+
+def _check_messages(messages: Any) -> None:
+    example = '{"role": "user", "content": "Hello"}'
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError(f"the conversation is {messages!r:.80}; pass a list such as [{example}]")
+    for index, message in enumerate(messages):
+        has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        if not has_role or (message.get("content") is None and not message.get("tool_calls")):
+            raise ValueError(f"message {index} is {message!r:.80}; it must be like {example}")

@@ -1,0 +1,38 @@
+"""One decoder for every target family, and the layers that drafters share with it."""
+
+from specjax.models.config import ExpertConfig, LayerConfig, ModelConfig
+from specjax.models.decoder import Decoder, DecoderLayer, ModelInfo
+from specjax.models.layers import MLP, Attention, Linear, RMSNorm
+from specjax.models.memory import free_bytes
+from specjax.models.rope import Angles, Rope
+from specjax.models.specs import WeightSpec, tensor_shapes
+from specjax.models.weights import (
+    Placement,
+    abstract_weights,
+    initial_weights,
+    named_tensors,
+    random_weights,
+)
+
+__all__ = [
+    "MLP",
+    "Angles",
+    "Attention",
+    "Decoder",
+    "DecoderLayer",
+    "ExpertConfig",
+    "LayerConfig",
+    "Linear",
+    "ModelConfig",
+    "ModelInfo",
+    "Placement",
+    "RMSNorm",
+    "Rope",
+    "WeightSpec",
+    "abstract_weights",
+    "free_bytes",
+    "initial_weights",
+    "named_tensors",
+    "random_weights",
+    "tensor_shapes",
+]

@@ -1,0 +1,258 @@
+"""The decoder: whole sequences for scoring and training, and flat tokens over a paged cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from specjax import attention
+from specjax.attention import PAGE_SIZE, PagedCache, RaggedBatch
+from specjax.attention.sharding import constrain
+from specjax.linear import Weight, take_rows
+from specjax.models.config import LayerConfig, ModelConfig
+from specjax.models.experts import MixtureOfExperts
+from specjax.models.layers import MLP, Attention, Heads, Linear, RMSNorm
+from specjax.models.rope import Angles
+from specjax.models.sharding import shard_rows, use_mesh
+from specjax.models.weights import Placement
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+Cache = tuple[PagedCache, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInfo:
+    """What comes with a model besides its weights. It is static, and compared by identity."""
+
+    name: str = "unnamed"
+    folder: Path | None = None
+    tokenizer: Any = field(default=None, repr=False)
+    generation_config: dict[str, Any] = field(default_factory=dict, repr=False)
+    eos_token_ids: tuple[int, ...] = ()
+    checkpoint_config: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+class DecoderLayer(nnx.Module):
+    """Attention and then an MLP or experts, each on the normed stream and added to it.
+
+    Its two passes are jitted on their own, so that layers of one shape are traced once.
+    """
+
+    def __init__(
+        self, name: str, config: ModelConfig, layer: LayerConfig, **attention_options: Any
+    ) -> None:
+        hidden, eps = config.hidden_size, config.rms_norm_eps
+        self.input_layernorm = RMSNorm(f"{name}.input_layernorm", hidden, eps)
+        self.self_attn = Attention(
+            f"{name}.self_attn", config, owns_kv=layer.owns_kv, **attention_options
+        )
+        self.post_attention_layernorm = RMSNorm(f"{name}.post_attention_layernorm", hidden, eps)
+        self.mlp = (
+            MixtureOfExperts(f"{name}.mlp", config, layer.experts)
+            if layer.experts
+            else MLP(f"{name}.mlp", hidden, layer.intermediate_size, bias=config.mlp_bias)
+        )
+        self.owns_kv = layer.owns_kv
+
+    def finish(
+        self, x: Float[Array, "*tokens hidden"], attended: Heads
+    ) -> Float[Array, "*tokens hidden"]:
+        """All that follows attention, with `x` as the residual stream."""
+        x = self.self_attn.output(attended, residual=x)
+        return self.mlp(x, norm=self.post_attention_layernorm, residual=x)
+
+    @jax.jit
+    def forward(
+        self, x: Float[Array, "T hidden"], angles: Angles, batch: RaggedBatch, cache: PagedCache
+    ) -> tuple[Float[Array, "T hidden"], PagedCache]:
+        """Flat tokens over a cache, which is another layer's unless this one owns its K and V."""
+        if self.owns_kv:
+            q, k, v = self.self_attn.project(x, angles, norm=self.input_layernorm)
+            cache = cache.write(batch, k, v)
+        else:
+            q = self.self_attn.query(x, angles, norm=self.input_layernorm)
+        return self.finish(x, cache.attend(q, batch)), cache
+
+    @partial(jax.jit, static_argnames="mesh")
+    def __call__(
+        self,
+        x: Float[Array, "B T hidden"],
+        angles: Angles,
+        mask: Any,
+        shared_kv: tuple[Heads, ...] = (),
+        mesh: Mesh | None = None,
+    ) -> tuple[Float[Array, "B T hidden"], tuple[Heads, ...]]:
+        """Whole sequences under a `BlockMask`. Also gives the K and V that it attended to."""
+        if self.owns_kv:
+            q, *kv = self.self_attn.project(x, angles, norm=self.input_layernorm)
+        else:
+            q, *kv = self.self_attn.query(x, angles, norm=self.input_layernorm), *shared_kv
+        attended = attention.flash_attention(q, *kv, mask=mask, mesh=mesh)
+        return shard_rows(self.finish(x, attended), mesh), tuple(kv)
+
+
+class Decoder(nnx.Module):
+    """A target model. `specjax.load_model` makes one; the constructor gives only its blueprint."""
+
+    def __init__(
+        self, config: ModelConfig, placement: Placement, info: ModelInfo | None = None
+    ) -> None:
+        self.config, self.placement, self.info = config, placement, info or ModelInfo()
+        table = partial(Linear, inputs=config.hidden_size, axes=("vocab", "hidden"))
+        tied, vocab = config.tie_word_embeddings, config.vocab_size
+        self.embed_tokens = table({"model.embed_tokens": vocab}, form="matrix" if tied else "array")
+        self.layers = nnx.List(
+            DecoderLayer(f"model.layers.{i}", config, layer)
+            for i, layer in enumerate(config.layers)
+        )
+        self.norm = RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps)
+        self.lm_head = None if tied else table({"lm_head": vocab})
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.dtype(self.placement.dtype)
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.placement.mesh
+
+    @property
+    def head(self) -> Weight:
+        """The `[vocabulary, hidden]` weight that gives the logits."""
+        return (self.lm_head or self.embed_tokens).matrix(self.dtype)
+
+    def blueprint(self) -> "Decoder":
+        """This model with a `WeightSpec` in the place of each weight."""
+        return Decoder(self.config, self.placement, self.info)
+
+    def embed(self, token_ids: Int[Array, "*tokens"]) -> Float[Array, "*tokens hidden"]:
+        return take_rows(self.embed_tokens.weight.get_value(), token_ids).astype(self.dtype)
+
+    def logits(self, normed: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
+        """Float32 logits, with the whole vocabulary on each device."""
+        head = self.lm_head or self.embed_tokens
+        with use_mesh(self.mesh):
+            return shard_rows(head(normed, out_dtype=jnp.float32), self.mesh)
+
+    def __call__(self, token_ids: Int[ArrayLike, "B T"], *, taps: Sequence[int] = ()) -> Any:
+        """Float32 logits `[B, T, V]`; with `taps`, also hidden states `[len(taps), B, T, H]`.
+
+        Tap i is the stream that enters layer i, and the last tap comes before the final norm.
+        """
+        normed, tapped = self.hidden_states(token_ids, taps=taps)
+        logits = self.logits(normed)
+        return (logits, tapped) if len(taps) else logits
+
+    def hidden_states(
+        self,
+        token_ids: Int[ArrayLike, "B T"],
+        *,
+        taps: Sequence[int] = (),
+        positions: Int[Array, "B T"] | None = None,
+        mask: Int[Array, "B T"] | None = None,
+    ) -> tuple[Float[Array, "B T hidden"], Float[Array, "taps B T hidden"]]:
+        """The last state after its norm, and the tapped ones.
+
+        For packed rows, `mask` holds each token's document id, negative for padding.
+        """
+        token_ids, taps = self._checked_ids(token_ids), self._checked_taps(taps)
+        with use_mesh(self.mesh):
+            return self._hidden_states(token_ids, positions, mask, taps)
+
+    @partial(jax.jit, static_argnames="taps")
+    def _hidden_states(
+        self, token_ids: Array, positions: Array | None, documents: Array | None, taps: tuple
+    ) -> tuple[Array, Array]:
+        rows, length = token_ids.shape
+        angles = self.config.rope(jnp.arange(length) if positions is None else positions)
+        windows = dict.fromkeys(layer.window for layer in self.config.layers)
+        masks = {window: _block_mask(window, documents, rows, length) for window in windows}
+        states = [shard_rows(self.embed(token_ids), self.mesh)]
+        kv: tuple[Heads, ...] = ()
+        for layer, config in zip(self.layers, self.config.layers):
+            shared_kv = () if config.owns_kv else kv
+            x, kv = layer(states[-1], angles, masks[config.window], shared_kv, mesh=self.mesh)
+            states.append(x)
+        return self.norm(states[-1]), _stack_taps(states, taps)
+
+    def init_cache(
+        self, num_pages: int, page_size: int = PAGE_SIZE, implementation: str | None = None
+    ) -> Cache:
+        """An empty pool for each layer that owns keys and values. It can be traced."""
+        shape = num_pages, page_size, self.config.num_kv_heads, self.config.head_dim
+        with use_mesh(self.mesh):
+            return tuple(
+                PagedCache.create(*shape, self.dtype, implementation=implementation, mesh=self.mesh)
+                for _ in range(self.config.num_kv_layers)
+            )
+
+    def forward(
+        self,
+        token_ids: Int[Array, " T"],
+        batch: RaggedBatch,
+        cache: Cache,
+        *,
+        taps: Sequence[int] = (),
+    ) -> tuple[Float[Array, "T hidden"], Float[Array, "taps T hidden"], Cache]:
+        """Reads flat tokens into the cache. Gives the normed last state and the tapped ones."""
+        taps, pools, owner = self._checked_taps(taps), list(cache), -1
+        with use_mesh(self.mesh):
+            angles = self.config.rope(batch.positions)
+            windows = dict.fromkeys(layer.window for layer in self.config.layers)
+            batches = {window: batch.windowed(window) for window in windows}
+            # Products skip padding that is zero.
+            embedded = jnp.where(batch.valid[:, None], self.embed(token_ids), 0)
+            states = [constrain(embedded, self.mesh, PartitionSpec())]
+            for layer, config in zip(self.layers, self.config.layers):
+                owner += config.owns_kv
+                x, pools[owner] = layer.forward(
+                    states[-1], angles, batches[config.window], pools[owner]
+                )
+                states.append(constrain(x, self.mesh, PartitionSpec()))
+            return self.norm(states[-1]), _stack_taps(states, taps), tuple(pools)
+
+    def _checked_taps(self, taps: Sequence[int]) -> tuple[int, ...]:
+        last = self.config.num_layers
+        if any(tap not in range(last + 1) for tap in taps):
+            raise ValueError(f"taps is {taps!r}; each must be an integer from 0 to {last}")
+        return tuple(map(int, taps))
+
+    def _checked_ids(self, token_ids: Any) -> Any:
+        readable = not isinstance(token_ids, jax.core.Tracer) and (
+            getattr(token_ids, "is_fully_addressable", True)
+        )
+        ids = np.asarray(token_ids) if readable else token_ids
+        if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ValueError(
+                f"token_ids is {ids.dtype} of shape {ids.shape}; pass integers [rows, length]"
+            )
+        vocab, limit = self.config.vocab_size, self.config.rope.max_length
+        if readable and not 0 <= ids.min() <= ids.max() < vocab:
+            raise ValueError(
+                f"token_ids run from {ids.min()} to {ids.max()}; the vocabulary is 0 to {vocab - 1}"
+            )
+        if limit and ids.shape[1] > limit:
+            raise ValueError(f"token_ids has {ids.shape[1]} columns; dynamic RoPE ends at {limit}")
+        return ids
+
+
+def _block_mask(window: int | None, documents: Array | None, rows: int, length: int) -> Any:
+    rule = attention.causal_mask if window is None else attention.sliding_window_mask(window)
+    if documents is None:
+        return attention.create_block_mask(rule, None, None, length, length)
+    rule = attention.and_masks(rule, attention.document_mask(documents))
+    return attention.create_block_mask(rule, rows, None, length, length)
+
+
+def _stack_taps(states: list[Array], taps: tuple[int, ...]) -> Array:
+    return jnp.stack([states[tap] for tap in taps]) if taps else states[0][None][:0]

@@ -1,0 +1,66 @@
+"""How weights and rows are spread over a mesh of devices."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, PartitionSpec
+
+from specjax.attention.sharding import MODEL_AXIS_NAMES, constrain, head_axes, row_axes
+
+Axes = tuple[str, ...]
+
+# Which mesh axes split each logical axis: `head_axes` are those named model, tp or tensor, and
+# `row_axes` all others. An axis that is not listed, or that they don't divide, is replicated.
+RULES: dict[str | None, Callable[[Any, int], Axes | None]] = {
+    "rows": row_axes,
+    "heads": head_axes,
+    "mlp": head_axes,
+    "experts": head_axes,
+    "vocab": head_axes,
+}
+
+
+def split_axes(mesh: Any, logical_axis: str | None, size: int) -> Axes | None:
+    """The mesh axes that split a logical axis of `size` units, or None if it is replicated."""
+    return RULES[logical_axis](mesh, size) if logical_axis in RULES else None
+
+
+def model_axes(mesh: Mesh | None) -> Axes:
+    """The axes that split heads, MLP columns, experts and the vocabulary."""
+    return tuple(name for name in (mesh.axis_names if mesh else ()) if name in MODEL_AXIS_NAMES)
+
+
+def data_axes(mesh: Mesh | None) -> Axes:
+    """The axes that split rows."""
+    return tuple(name for name in (mesh.axis_names if mesh else ()) if name not in MODEL_AXIS_NAMES)
+
+
+def axes_size(mesh: Mesh | None, axes: Axes | None) -> int:
+    return math.prod(mesh.shape[name] for name in axes) if mesh and axes else 1
+
+
+def shard_rows(x: jax.Array, mesh: Mesh | None) -> jax.Array:
+    """Spreads the first axis over the data axes, and keeps the rest whole on every device."""
+    return constrain(x, mesh, PartitionSpec(split_axes(mesh, "rows", len(x))))
+
+
+def auto_mesh(mesh: Mesh | None) -> Mesh | None:
+    """The same devices and axes, with XLA placing the communication."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh is {mesh!r}; pass a jax.sharding.Mesh, as jax.make_mesh gives")
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def use_mesh(mesh: Mesh | None) -> AbstractContextManager[Any]:
+    """Makes `mesh`, or no mesh at all, the ambient one, whatever the caller has set."""
+    try:
+        return jax.set_mesh(mesh)
+    except ValueError:  # Inside a trace, where the devices are already settled.
+        if mesh is None or jax.sharding.get_abstract_mesh().manual_axes:
+            return nullcontext()
+        return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
