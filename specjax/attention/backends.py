@@ -50,3 +50,9 @@ def native_kernel() -> str | None:
 def is_single_device(mesh: Mesh | None) -> bool:
     """Whether there is nothing to split over."""
     return mesh is None or mesh.size == 1
+
+
+def has_cudnn_attention() -> bool:
+    """Whether the GPUs are NVIDIA's, from Ampere on."""
+    capability = str(getattr(jax.devices()[0], "compute_capability", ""))
+    return hardware() == "hopper" or (capability[:1].isdigit() and float(capability) >= 8)

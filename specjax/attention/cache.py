@@ -109,7 +109,14 @@ class PagedCache:
     ) -> Self:
         """Stores each token's key and value at its slot. Padding writes nothing."""
         pages, offsets = self._address(batch.page_table, batch.rows, batch.slots)
-        k, v = (self.pad_heads(x).reshape(len(x), -1).view(self.keys.dtype) for x in (k, v))
+        k, v = (self.pad_heads(x).reshape(len(x), -1) for x in (k, v))
+        # A masked value is multiplied by 0, so it must be finite. A key is masked by selection,
+        # so it can carry the failure instead, to just those queries that see the slot.
+        finite = jnp.isfinite(v)
+        k, v = (
+            x.view(self.keys.dtype)
+            for x in (jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0))
+        )
         return self._scatter(batch.valid, pages, (offsets,), k, v)
 
     def move(
@@ -167,7 +174,6 @@ class PagedCache:
             mask = is_visible(slots[:, None], *jnp.unstack(rules[..., None], axis=1))
             scores = jnp.where(mask[:, None], contract("nhrd,nshd->nhrs", queries, k), -jnp.inf)
             weights, decay, peak, total = softmax_step(scores, peak, total, scale)
-            v = jnp.where(mask.any(axis=1)[:, :, None, None], v, 0)  # 0 * NaN would be NaN.
             update = contract("nhrs,nshd->nhrd", weights.astype(v.dtype), v)
             return acc * across(decay, acc) + update, peak, total
 

@@ -6,14 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.attention.ragged import (
-    MAX_TREE_SLOTS,
-    RaggedBatch,
-    is_visible,
-    locate,
-    pack_bits,
-    starts_of,
-)
+from specjax.attention.ragged import MAX_TREE_SLOTS, RaggedBatch, locate, starts_of, unpack_bits
 
 _FAR = 2**30
 
@@ -23,14 +16,12 @@ _FAR = 2**30
 class QueryTiles:
     """N tiles of `size` tokens. Live tiles come first; the others see no slot.
 
-    A rule is the arguments of `is_visible` after the slot: start, until and four tree words.
-
     Attributes:
         rows: The row that each tile belongs to.
         tokens: Each tile's flat tokens, clipped where the tile is not full.
         homes: For each flat token its place in `tokens.ravel()`; out of range for padding.
-        rules: What each token sees.
-        union: A rule that covers what any token of the tile sees. Other slots may hold NaN.
+        rules: What each token sees: the arguments of `is_visible` after the slot.
+        start: The first slot that the tile sees.
         stop: One past the last slot that the tile sees.
         shared_from: Every token of the tile sees the slots from this one ...
         shared_until: ... up to this one, so that they need no mask.
@@ -40,15 +31,10 @@ class QueryTiles:
     tokens: Int[Array, "N size"]
     homes: Int[Array, " T"]
     rules: Int[Array, "N 6 size"]
-    union: Int[Array, "N 6"]
+    start: Int[Array, " N"]
     stop: Int[Array, " N"]
     shared_from: Int[Array, " N"]
     shared_until: Int[Array, " N"]
-
-    @property
-    def start(self) -> Int[Array, " N"]:
-        """The first slot that the tile sees."""
-        return self.union[:, 0]
 
     def fold(self, q: Float[Array, "T Hq D"], kv_heads: int) -> Float[Array, "N Hkv size*G D"]:
         """Lays out the (token, query head) pairs of each KV head as the rows of a matrix."""
@@ -82,18 +68,16 @@ def tile_queries(batch: RaggedBatch, size: int) -> QueryTiles:
     rules = jnp.column_stack([batch.visible_from, batch.visible_until, batch.tree_bits])
     rules = jnp.where(live[:, None], rules[tokens].swapaxes(1, 2), 0)
     starts, untils = rules[:, 0], rules[:, 1]
-    until = untils.max(axis=1)
-    beyond = until[:, None, None] + jnp.arange(MAX_TREE_SLOTS)
-    tree = is_visible(beyond, *jnp.unstack(rules[..., None], axis=1)).any(axis=1)
-    start = jnp.minimum(jnp.where(live, jnp.minimum(starts, untils), _FAR).min(axis=1), until)
+    tree_spans = (unpack_bits(batch.tree_bits) * jnp.arange(1, MAX_TREE_SLOTS + 1)).max(axis=1)
+    stop = jnp.where(live, untils + tree_spans[tokens], 0).max(axis=1)
     homes = first_tiles[batch.rows] * size + jnp.arange(num_tokens) - batch.row_starts[batch.rows]
     return QueryTiles(
         rows=rows,
         tokens=tokens,
         homes=jnp.where(batch.valid, homes, tokens.size),
         rules=rules,
-        union=jnp.column_stack([start, until, pack_bits(tree)]),
-        stop=until + (tree * jnp.arange(1, MAX_TREE_SLOTS + 1)).max(axis=1),
+        start=jnp.where(live, jnp.minimum(starts, untils), stop[:, None]).min(axis=1),
+        stop=stop,
         shared_from=starts.max(axis=1),
         shared_until=jnp.where(live, untils, _FAR).min(axis=1),
     )

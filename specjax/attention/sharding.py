@@ -51,11 +51,33 @@ def per_device(
     """Runs `function` on each device's own shards, since XLA cannot partition a kernel."""
     if mesh is None or not _free_axes(mesh):
         return function
-    return jax.shard_map(
+    context = _in_context(mesh)
+    mapped = jax.shard_map(
         function,
-        mesh=_in_context(mesh),
+        mesh=context,
         in_specs=in_specs,
         out_specs=out_specs,
         axis_names=set(_free_axes(mesh)),
         check_vma=False,
     )
+    if not context.explicit_axes:
+        return mapped
+    # On Explicit axes, shard_map moves no input by itself.
+    shardings = jax.tree.map(lambda spec: NamedSharding(context, spec), in_specs)
+    return lambda *args: mapped(*jax.sharding.reshard(args, shardings))
+
+
+def mesh_of(*arrays: jax.Array) -> Any:
+    """The mesh of several devices that the arrays are on, if any. They may be traced."""
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    return next((mesh for mesh in meshes if mesh.size > 1), None)
+
+
+def vary_like(arrays: Any, others: Any) -> Any:
+    """Inside a `shard_map` that checks it, types `arrays` as varying wherever `others` do."""
+
+    def varying(array: jax.Array) -> frozenset[str]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(others)))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying"), arrays)

@@ -44,6 +44,11 @@ def softmax_finish(acc: Array, peak: Array, total: Array) -> tuple[Array, Array]
     return acc * across(1 / total, acc), peak + jnp.log2(total)
 
 
+def score_gradient(probs: Array, d_probs: Array, delta: Array, scale: float) -> Array:
+    """The gradient of unscaled scores. `delta` is each row's sum of `out * d_out`."""
+    return probs * (d_probs - delta) * scale
+
+
 def precision_for(dtype: jnp.dtype) -> lax.Precision | None:
     """Keeps accelerators from rounding float32 operands to fewer bits."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else None

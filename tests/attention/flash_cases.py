@@ -1,0 +1,73 @@
+"""Inputs for `flash_attention`, and the dense float32 answer."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.attention import FlashAttentionConfig, flash_attention
+from specjax.attention.dropout import dropout_factor, query_seeds
+
+TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
+
+
+@dataclass
+class FlashCase:
+    q_len: int
+    kv_len: int
+    dtype: str = "float32"
+    batch: int = 1
+    heads: int = 2
+    kv_heads: int = 1
+    head_dim: int = 64
+    config: FlashAttentionConfig = field(default_factory=FlashAttentionConfig)
+    mask_mod: object = None
+
+    def __post_init__(self):
+        rng = np.random.default_rng(0)
+        q_shape = (self.batch, self.q_len, self.heads, self.head_dim)
+        kv_shape = (self.batch, self.kv_len, self.kv_heads, self.head_dim)
+        self.q, self.k, self.v, self.d_out = (
+            rng.normal(size=shape).astype(jnp.dtype(self.dtype))
+            for shape in (q_shape, kv_shape, kv_shape, q_shape)
+        )
+
+    def attention(self, implementation, **options):
+        options |= {"mask": self.mask_mod, "implementation": implementation}
+        return lambda q, k, v: flash_attention(
+            q, k, v, self.config, dropout_key=jax.random.key(7), **options
+        )
+
+    def with_gradients(self, attention):
+        """The output and the gradients of q, k and v."""
+
+        def run(q, k, v, d_out):
+            out, pullback = jax.vjp(attention, q, k, v)
+            return out, *pullback(d_out.astype(out.dtype))
+
+        return jax.jit(run)(self.q, self.k, self.v, self.d_out)
+
+    def dense(self, q, k, v):
+        q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+        k, v = (jnp.repeat(x, self.heads // self.kv_heads, axis=2) for x in (k, v))
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * (self.config.scale or self.head_dim**-0.5)
+        b, h, query, key = jnp.indices(scores.shape)
+        mask = key <= query + (self.kv_len - self.q_len if self.config.is_causal else self.kv_len)
+        if self.mask_mod:
+            mask &= self.mask_mod(b, h, query, key)
+        probs = jax.nn.softmax(jnp.where(mask, scores, -1e30)) * mask
+        if self.config.dropout:
+            seeds = query_seeds(jax.random.key(7), *scores.shape[:3])
+            probs *= dropout_factor(seeds[..., None], key, self.config.dropout)
+        return jnp.einsum("bhqk,bkhd->bqhd", probs, v)
+
+    def check(self, attention):
+        results = self.with_gradients(attention)
+        names = ("out", "dq", "dk", "dv")
+        for name, result, expected in zip(names, results, self.with_gradients(self.dense)):
+            assert result.dtype == self.dtype
+            result, expected = (np.asarray(x, np.float32) for x in (result, expected))
+            tolerance = TOLERANCES[self.dtype] * max(np.abs(expected).max(), 1)
+            np.testing.assert_allclose(result, expected, atol=tolerance, err_msg=name)
+        return results
