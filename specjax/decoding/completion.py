@@ -1,0 +1,67 @@
+"""What a request returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, repr=False)
+class Stats:
+    """How a completion was decoded. Only `compile_seconds` includes compilation.
+
+    The first new token comes from the prefill, so `accepted_lengths` sums to one less than the
+    number of new tokens. Times are wall times of the steps that the request took part in.
+    """
+
+    accepted_lengths: list[int]
+    compile_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+
+    @property
+    def steps(self) -> int:
+        """Target passes after the prefill."""
+        return len(self.accepted_lengths)
+
+    @property
+    def tokens_per_step(self) -> float:
+        return sum(self.accepted_lengths) / self.steps if self.steps else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(self.accepted_lengths) / self.decode_seconds if self.steps else 0.0
+
+    @property
+    def acceptance_by_position(self) -> list[float]:
+        """The share of steps that accepted at least 1, 2, ... drafts, up to the longest run."""
+        return [
+            sum(length > position for length in self.accepted_lengths) / self.steps
+            for position in range(1, max(self.accepted_lengths, default=1))
+        ]
+
+    def __repr__(self) -> str:
+        return (
+            f"Stats(steps={self.steps}, tokens_per_step={self.tokens_per_step:.2f}, "
+            f"tokens_per_second={self.tokens_per_second:.1f}, "
+            f"prefill_seconds={self.prefill_seconds:.2f}, "
+            f"compile_seconds={self.compile_seconds:.2f})"
+        )
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One answer. A stop token or stop string stays in `token_ids` and is left out of `text`.
+
+    `pieces` is `text` token by token, and `from_draft` says which tokens were accepted drafts.
+    Without a tokenizer the text is empty.
+    """
+
+    text: str
+    token_ids: list[int]
+    prompt_token_ids: list[int] = field(repr=False)
+    finish_reason: Literal["stop", "length"]
+    logprobs: list[float] | None = field(repr=False)
+    top_logprobs: list[dict[int, float]] | None = field(repr=False)
+    prompt_logprobs: list[float | None] | None = field(repr=False)
+    pieces: list[str] = field(repr=False)
+    from_draft: list[bool] = field(repr=False)
+    stats: Stats = field(compare=False)

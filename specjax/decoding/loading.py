@@ -1,0 +1,90 @@
+"""`load`: from names to an engine."""
+
+import os
+from typing import Any
+
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from specjax.checkpoints import load_model
+from specjax.checkpoints.loading import parse_dtype
+from specjax.decoding.engine import Engine
+from specjax.decoding.settings import EngineSettings
+from specjax.drafters import DrafterOptions, as_proposer
+from specjax.models import Decoder
+from specjax.models.sharding import auto_mesh, use_mesh
+from specjax.models.weights import Progress
+from specjax.sampling import Rule
+
+
+def load(
+    model: str | os.PathLike[str] | Decoder,
+    drafter: Any = "lookup",
+    *,
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    max_length: int | None = None,
+    batch_size: int | None = None,
+    cache_bytes: int | None = None,
+    draft_tokens: int | None = None,
+    verifier: Rule | None = None,
+    attention: str | None = None,
+    mesh: Mesh | None = None,
+    random_weights: bool = False,
+    progress: Progress | None = None,
+) -> Engine:
+    """Loads a target model and its drafter.
+
+    Args:
+        model: A hub name, a folder, or a model from `load_model`.
+        drafter: None for plain decoding, `"lookup"`, a hub name or folder, a
+            `SpeculativeProposer`, a function `propose(tokens, length)`, or a list of these.
+        dtype: The type of weights and activations, or its name; by default the checkpoint's own.
+        quantize: `"int8"` rounds the target's matrices while loading.
+        max_length: The most tokens of a prompt and its answer; by default what fits the model
+            and the cache.
+        batch_size: The most requests that run at once. The others wait.
+        cache_bytes: The memory of all key and value caches, over all devices.
+        draft_tokens: Fixes the drafts per row and step. By default they adapt.
+        verifier: Forces `"rejection"` or `"block"`, which make the drafter propose chains, or
+            `"gumbel"`. Seeded and greedy requests give plain decoding's tokens under any.
+        attention: Forces `"xla"`, `"cpu"`, `"pallas_gpu"` or `"pallas_tpu"`.
+        mesh: Weights and caches are split over its `model` axis, and rows over the others.
+        random_weights: Builds the target and drafters from their configs alone, for benchmarks.
+        progress: Called with the bytes loaded so far and their total, for each model in turn.
+    """
+    settings = EngineSettings(
+        max_length, batch_size, cache_bytes, draft_tokens, verifier, attention
+    )
+    proposer = None if drafter is None else as_proposer(drafter)
+    if isinstance(model, Decoder):
+        _check_loaded(model, dtype, quantize, mesh)
+    else:
+        model = load_model(
+            model,
+            dtype=dtype,
+            quantize=quantize,
+            mesh=mesh,
+            random_weights=random_weights,
+            progress=progress,
+        )
+    if proposer is not None:
+        chains = verifier in ("rejection", "block")
+        with use_mesh(model.mesh):
+            proposer = proposer.bind(
+                model, DrafterOptions(random_weights, attention, chains, progress)
+            )
+    return Engine(model, proposer, settings)
+
+
+def _check_loaded(model: Decoder, dtype: Any, quantize: str | None, mesh: Mesh | None) -> None:
+    asked = {
+        "dtype": None if dtype is None else parse_dtype(dtype),
+        "quantize": quantize,
+        "mesh": auto_mesh(mesh),
+    }
+    for name, value in asked.items():
+        if value is not None and value != (actual := getattr(model.placement, name)):
+            raise ValueError(
+                f"{name} is {value}, but the model was loaded with {actual}; pass it to load_model."
+            )

@@ -1,0 +1,53 @@
+"""An answer's text, built token by token and cut at the first stop string."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from specjax.checkpoints import Tokenizer
+
+
+class TextBuilder:
+    def __init__(
+        self, tokenizer: Tokenizer | None, stops: Sequence[str], context: Sequence[int]
+    ) -> None:
+        self.text = ""
+        self._stops = stops
+        self._decoder = tokenizer.incremental_decoder(context) if tokenizer else None
+        self._piece_lengths: list[int] = []
+
+    def add(self, token: int, *, may_stop: bool) -> bool:
+        """Appends a token. If it completes a stop string, cuts the text there and returns True."""
+        before = len(self.text)
+        piece = self._decoder.add([token]) if self._decoder else ""
+        self.text += piece
+        self._piece_lengths.append(len(piece))
+        if not may_stop:
+            return False
+        starts = (self.text.find(stop, max(before - len(stop) + 1, 0)) for stop in self._stops)
+        cut = min((start for start in starts if start >= 0), default=None)
+        self.text = self.text[:cut]
+        return cut is not None
+
+    def skip(self) -> None:
+        """Counts a token that has no text."""
+        self._piece_lengths.append(0)
+
+    def flush(self) -> None:
+        """Adds the bytes of a character that the last tokens left unfinished."""
+        rest = self._decoder.flush() if self._decoder else ""
+        self.text += rest
+        self._piece_lengths[-1] += len(rest)
+
+    def settled(self) -> str:
+        """The text without an ending that may yet turn out to start a stop string."""
+        starts = (
+            size
+            for stop in self._stops
+            for size in range(1, len(stop))
+            if self.text.endswith(stop[:size])
+        )
+        return self.text[: len(self.text) - max(starts, default=0)]
+
+    def pieces(self) -> list[str]:
+        ends = accumulate(self._piece_lengths, initial=0)
+        return [self.text[start:end] for start, end in pairwise(ends)]
