@@ -3,13 +3,15 @@
 from typing import Any, Literal
 
 import jax
+from jax.sharding import AbstractMesh, Mesh
 
 Hardware = Literal["cpu", "hopper", "gpu", "tpu"]
 
 
-def hardware() -> Hardware:
-    """The kind of the ambient mesh's devices, or else of the default device."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+def hardware(mesh: Mesh | AbstractMesh | None = None) -> Hardware:
+    """The kind of a mesh's devices: this mesh or the ambient one, or else the default device."""
+    abstract = jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh
+    device = abstract.abstract_device or jax.devices()[0]
     kind = device.device_kind.lower()
     if kind == "cpu":
         return "cpu"

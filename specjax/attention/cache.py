@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specjax import cpu
 from specjax.attention import backends
 from specjax.attention.query_tiles import tile_queries, tokens_per_row
 from specjax.attention.ragged import RaggedBatch, is_visible
@@ -80,6 +81,8 @@ class PagedCache:
         name = implementation or _pick(page_size, head_dim, dtype, mesh)
         if name in backends.KERNEL_DTYPES:
             backends.refuse(name, _kernel_objection(name, page_size, head_dim, dtype))
+        elif name == "cpu":
+            backends.refuse(name, _cpu_objection(head_dim, dtype, mesh))
         module, class_name = _CLASSES[name]
         kind = getattr(importlib.import_module(module), class_name)
         return kind.allocate(num_pages, page_size, kv_heads, head_dim, dtype, mesh)
@@ -202,6 +205,18 @@ def _kernel_objection(name: str, page_size: int, head_dim: int, dtype: jnp.dtype
     return backends.kernel_objection(name, dtype, head_dim)
 
 
+def _cpu_objection(head_dim: int, dtype: jnp.dtype, mesh: Mesh | None) -> str | None:
+    if hardware() != "cpu" or not backends.is_single_device(mesh):
+        return f"it needs one CPU device, and found {mesh.size if mesh else 1} of kind {hardware()}"
+    if head_dim > cpu.CHUNK:
+        return f"it takes head sizes up to {cpu.CHUNK}, and found {head_dim}"
+    if not cpu.has_kernels(dtype):
+        return f"it takes bfloat16 or float32 on a POSIX system, and found {dtype.name}"
+    return None
+
+
 def _pick(page_size: int, head_dim: int, dtype: jnp.dtype, mesh: Mesh | None) -> str:
+    if not _cpu_objection(head_dim, dtype, mesh):
+        return "cpu"
     kernel = backends.native_kernel()
     return kernel if kernel and not _kernel_objection(kernel, page_size, head_dim, dtype) else "xla"

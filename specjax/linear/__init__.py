@@ -2,12 +2,14 @@
 
 from specjax.linear.dense import Norm, rms_norm
 from specjax.linear.int8 import Int8Weight
+from specjax.linear.packed import PackedWeight
 from specjax.linear.products import gated_matmul, grouped_matmul, matmul
 from specjax.linear.weights import Weight, prepare_weight, take_rows, to_dense
 
 __all__ = [
     "Int8Weight",
     "Norm",
+    "PackedWeight",
     "Weight",
     "gated_matmul",
     "grouped_matmul",

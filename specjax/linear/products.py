@@ -1,10 +1,20 @@
 """The products that layers call, whatever form the weight has."""
 
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specjax.cpu import PANEL
+from specjax.hardware import hardware
 from specjax.linear import dense
 from specjax.linear.dense import Norm
+from specjax.linear.packed import PackedWeight, packed_product, unpack
 from specjax.linear.weights import Weight
 
 
@@ -16,18 +26,19 @@ def matmul(
     norm: Norm | None = None,
     residual: Float[Array, "*rows out"] | None = None,
 ) -> Float[Array, "*rows out"]:
-    """`residual + rms_norm(x, norm) @ weight.T`, accumulated in float32."""
-    x = x if norm is None else dense.rms_norm(x, norm)
-    result = dense.product(x, weight)
-    return (result if residual is None else result + residual).astype(out_dtype or x.dtype)
+    """`residual + rms_norm(x, norm) @ weight.T`, accumulated in float32.
+
+    With a packed weight, trailing rows of zeros cost nothing, and a row's result is the same
+    whatever rows run beside it.
+    """
+    return _product(x, weight, out_dtype, norm=norm, residual=residual)
 
 
 def gated_matmul(
     x: Float[Array, "*rows in"], gate_up: Weight, *, norm: Norm | None = None
 ) -> Float[Array, "*rows half"]:
     """`silu(gate) * up`, where the weight holds the gate's rows and then the others."""
-    x = x if norm is None else dense.rms_norm(x, norm)
-    return dense.silu_gate(dense.product(x, gate_up)).astype(x.dtype)
+    return _product(x, gate_up, None, norm=norm, gated=True)
 
 
 def grouped_matmul(
@@ -38,6 +49,103 @@ def grouped_matmul(
     gated: bool = False,
     out_dtype: DTypeLike | None = None,
 ) -> Float[Array, "rows out"]:
-    """Multiplies rows, sorted by group, with their group's matrix of `weight[groups, out, in]`."""
-    result = dense.grouped_product(x, weight, group_sizes)
-    return (dense.silu_gate(result) if gated else result).astype(out_dtype or x.dtype)
+    """Multiplies rows, sorted by group, with their group's matrix of `weight[groups, out, in]`.
+
+    Rows past the last group give zeros. `gated` is as in `gated_matmul`.
+    """
+    return _product(x, weight, out_dtype, group_sizes=group_sizes, gated=gated)
+
+
+class _Operands(NamedTuple):
+    x: Array
+    weight: Any
+    norm_scale: Array | None
+    residual: Array | None
+    group_sizes: Array | None
+
+
+class _Options(NamedTuple):
+    eps: float
+    gated: bool
+    out_dtype: np.dtype
+
+
+def _product(
+    x: Array,
+    weight: Weight,
+    out_dtype: DTypeLike | None,
+    *,
+    norm: Norm | None = None,
+    residual: Array | None = None,
+    group_sizes: Array | None = None,
+    gated: bool = False,
+) -> Array:
+    groups = () if group_sizes is None else group_sizes.shape
+    if weight.shape != (*groups, weight.shape[-2], x.shape[-1]):
+        raise ValueError(
+            f"The weight has shape {weight.shape}, but this input needs "
+            f"{(*groups, 'outputs', x.shape[-1])}."
+        )
+    scale, eps = norm or (None, 0.0)
+    operands = _Operands(x, weight, scale, residual, group_sizes)
+    options = _Options(eps, gated, jnp.dtype(out_dtype or x.dtype))
+    fits = isinstance(weight, PackedWeight) and x.dtype == weight.dtype and x.size > 0
+    return (_by_kernel if fits and hardware() == "cpu" else _by_xla)(options, operands)
+
+
+def _by_xla(options: _Options, operands: _Operands) -> Array:
+    return _around(_xla_product, options, operands)
+
+
+def _xla_product(x: Array, weight: Weight, group_sizes: Array | None) -> Array:
+    plain = unpack(weight) if isinstance(weight, PackedWeight) else weight
+    if group_sizes is None:
+        return dense.product(x, plain)
+    return dense.grouped_product(x, plain, group_sizes)
+
+
+def _around(multiply: Any, options: _Options, operands: _Operands) -> Array:
+    """The norm, the gate and the residual in XLA, around a bare float32 product."""
+    x, weight, scale, residual, group_sizes = operands
+    x = x if scale is None else dense.rms_norm(x, Norm(scale, options.eps))
+    result = multiply(x, weight, group_sizes)
+    result = dense.silu_gate(result) if options.gated else result
+    return (result if residual is None else result + residual).astype(options.out_dtype)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_kernel(options: _Options, operands: _Operands) -> Array:
+    mappable = custom_vmap(partial(_call_kernel, options))
+    mappable.def_vmap(partial(_map_kernel, options))
+    return mappable(operands)
+
+
+@_by_kernel.defjvp
+def _differentiate_by_xla(options: _Options, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _by_kernel(options, *primals), jax.jvp(partial(_by_xla, options), primals, tangents)[1]
+
+
+def _map_kernel(
+    options: _Options, size: int, mapped: list[_Operands], operands: _Operands
+) -> tuple[Array, bool]:
+    """A mapped input is only more rows. Anything else that is mapped goes to XLA."""
+    [flags] = mapped
+    others = jax.tree.leaves((flags.weight, flags.norm_scale))
+    if flags.x and not any(others) and operands.group_sizes is None:
+        return _by_kernel(options, operands), True
+    axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
+    return jax.vmap(partial(_by_xla, options), (axes,), axis_size=size)(operands), True
+
+
+def _call_kernel(options: _Options, operands: _Operands) -> Array:
+    """One call does everything, unless a size or a type is unusual."""
+    x, weight, scale, residual, group_sizes = operands
+    columns = weight.shape[-2] // (1 + options.gated)
+    odd_residual = residual is not None and (
+        residual.dtype != x.dtype or residual.shape != (*x.shape[:-1], columns)
+    )
+    odd_scale = scale is not None and scale.shape != x.shape[-1:]
+    if weight.is_padded or columns % PANEL or odd_residual or odd_scale:
+        return _around(packed_product, options, operands)
+    norm = None if scale is None else Norm(scale, options.eps)
+    return packed_product(x, weight, group_sizes, norm, residual, options.gated, options.out_dtype)

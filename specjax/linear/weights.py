@@ -9,9 +9,12 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specjax.cpu import has_kernels
+from specjax.hardware import hardware
 from specjax.linear.int8 import Int8Weight, quantize_int8
+from specjax.linear.packed import PackedWeight, pack, unpack, unpack_rows
 
-Weight: TypeAlias = jax.Array | Int8Weight
+Weight: TypeAlias = jax.Array | Int8Weight | PackedWeight
 
 
 def prepare_weight(
@@ -24,6 +27,9 @@ def prepare_weight(
     """Puts `array[..., out, in]` on its devices, in the form that they multiply fastest."""
     if quantize not in (None, "int8"):
         raise ValueError(f"quantize is {quantize!r}; use None or 'int8'")
+    if _is_one_cpu(sharding) and has_kernels(dtype):
+        plain = _quantize(array, np.dtype(dtype)) if quantize else _cast(array, dtype)
+        return jax.device_put(pack(plain), _replicated(sharding), may_alias=True)
     if quantize is None:
         return jax.device_put(array.astype(dtype), sharding)
     weight = _quantize(jax.device_put(array, sharding), np.dtype(dtype))
@@ -36,13 +42,34 @@ def prepare_weight(
 _quantize = jax.jit(quantize_int8, static_argnums=1)
 
 
+def _cast(array: Array | np.ndarray, dtype: DTypeLike) -> Array | np.ndarray:
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def _is_one_cpu(sharding: Sharding | None) -> bool:
+    if sharding is None:
+        return hardware() == "cpu"
+    if isinstance(sharding, NamedSharding):
+        return sharding.num_devices == 1 and hardware(sharding.mesh) == "cpu"
+    return [device.platform for device in sharding.device_set] == ["cpu"]
+
+
+def _replicated(sharding: Sharding | None) -> Sharding | None:
+    is_named = isinstance(sharding, NamedSharding)
+    return NamedSharding(sharding.mesh, PartitionSpec()) if is_named else sharding
+
+
 def take_rows(weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids in"]:
     """Rows of the matrix, as an embedding reads them. Ids out of range are clipped."""
+    if isinstance(weight, PackedWeight):
+        return to_dense(unpack_rows(weight, ids))
     return to_dense(jax.tree.map(lambda part: jnp.take(part, ids, axis=0, mode="clip"), weight))
 
 
 def to_dense(weight: Weight) -> Float[Array, "*groups out in"]:
     """The plain array that the weight stands for."""
+    if isinstance(weight, PackedWeight):
+        return to_dense(unpack(weight))
     if isinstance(weight, Int8Weight):
         return (weight.values * weight.scales[..., None]).astype(weight.dtype)
     return weight

@@ -1,0 +1,118 @@
+"""The paged cache on a CPU, whose keys and values are stored as the product's panels."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from specjax.attention import cpu_kernels
+from specjax.attention.cache import PagedCache
+from specjax.attention.ragged import RaggedBatch
+from specjax.cpu import PANEL, WORD_TYPES, round_up
+from specjax.cpu.launch import Absent, Kernel, Updated, launch
+from specjax.cpu.tiles import TILE_ROWS, staged_dtype
+from specjax.cpu.vectors import LOG2_E
+
+
+@dataclass(frozen=True)
+class CpuCache(PagedCache):
+    """Both pools begin with `[pages, kv_heads]`, and each such *tile* is a matrix in panels.
+
+    Keys are `[slots / PANEL, words of a key, PANEL]`, and values `[dim / PANEL, slots, PANEL]`.
+    """
+
+    implementation: ClassVar[str] = "cpu"
+    head_multiple: ClassVar[int] = PANEL
+
+    @classmethod
+    def allocate(
+        cls,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: jnp.dtype,
+        mesh: Mesh | None,
+    ) -> Self:
+        """The pools are left unwritten, so the system backs a page only once it is used."""
+        slots, dim = round_up(page_size, PANEL), round_up(head_dim, PANEL)
+        keys = num_pages, kv_heads, slots // PANEL, dim * dtype.itemsize // 4, PANEL
+        values = num_pages, kv_heads, dim // PANEL, slots, PANEL
+        pools = launch(
+            cpu_kernels.ALLOCATE,
+            distinct=True,
+            keys=jax.ShapeDtypeStruct(keys, WORD_TYPES[dtype.name]),
+            values=jax.ShapeDtypeStruct(values, jnp.uint16 if dtype.itemsize == 2 else dtype),
+        )
+        return cls(pools["keys"], pools["values"], page_size, kv_heads, head_dim, dtype, mesh)
+
+    def write(self, batch: RaggedBatch, k: Array, v: Array) -> Self:
+        """Stores each token's key and value at its slot. Padding writes nothing."""
+        shape = (len(batch.slots), self.kv_heads, self.head_dim)
+        if not k.shape == v.shape == shape:
+            raise ValueError(f"k and v have shapes {k.shape} and {v.shape}; both must be {shape}.")
+        return self._update(
+            cpu_kernels.WRITE,
+            batch.page_table,
+            tokens=len(k),
+            k=self.pad_heads(k),
+            v=self.pad_heads(v),
+            **_indices(row_starts=batch.row_starts, rows=batch.rows, slots=batch.slots),
+        )
+
+    def move(self, page_table: Array, sources: Array, targets: Array) -> Self:
+        """Copies slots within each row. Sources and targets rise, and no target is later."""
+        shape = (len(page_table), sources.shape[-1])
+        sources, targets = (jnp.broadcast_to(slots, shape) for slots in (sources, targets))
+        indices = _indices(sources=sources, targets=targets)
+        return self._update(cpu_kernels.MOVE, page_table, moves=shape[1], **indices)
+
+    def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+        if len(q) != len(batch.slots):
+            raise ValueError(f"q has {len(q)} tokens, and the batch {len(batch.slots)}.")
+        q, group = self.pad_heads(q), q.shape[1] // self.kv_heads
+        blocks = 1 + len(batch.page_table) + len(q) * group // TILE_ROWS
+        written = launch(
+            cpu_kernels.ATTEND,
+            **self._layout(batch.page_table),
+            keys=self.keys,
+            values=self.values,
+            tokens=len(q),
+            group=group,
+            scale=float(scale) * LOG2_E,
+            q=q,
+            **_indices(
+                row_starts=batch.row_starts,
+                visible_from=batch.visible_from,
+                visible_until=batch.visible_until,
+                tree_bits=batch.tree_bits,
+            ),
+            staged=Absent(staged_dtype(q.dtype)),
+            blocks=jax.ShapeDtypeStruct((blocks, cpu_kernels.BLOCK_WORDS), jnp.int32),
+            out=jax.ShapeDtypeStruct(q.shape, q.dtype),
+        )
+        return written["out"][..., : self.head_dim]
+
+    def _update(self, kernel: Kernel, page_table: Array, **fields: Any) -> Self:
+        pools = {"keys": Updated(self.keys), "values": Updated(self.values)}
+        updated: dict[str, Any] = launch(kernel, **self._layout(page_table), **pools, **fields)
+        return replace(self, **updated)
+
+    def _layout(self, page_table: Array) -> dict[str, Any]:
+        return {
+            "pages": len(self.keys),
+            "page_size": self.page_size,
+            "tile_slots": round_up(self.page_size, PANEL),
+            "kv_heads": self.kv_heads,
+            "dim": round_up(self.head_dim, PANEL),
+            "batch_size": page_table.shape[0],
+            "table_width": page_table.shape[1],
+            **_indices(page_table=page_table),
+        }
+
+
+def _indices(**arrays: Array) -> dict[str, Array]:
+    return {name: jnp.asarray(array, jnp.int32) for name, array in arrays.items()}

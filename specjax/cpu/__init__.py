@@ -1,0 +1,28 @@
+"""The Numba runtime of the CPU kernels. Only its submodules import Numba.
+
+Weights and cached keys are stored in *panels*: `PANEL` output columns side by side, one 32-bit
+word each, for one step after another along the inputs. A word holds 4 int8, 2 bf16 or 1 float32.
+"""
+
+import os
+import sys
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+LANES = 16  # Floats in a vector. LLVM splits it where registers are narrower.
+PANEL = 2 * LANES
+CHUNK = 256  # Inputs multiplied at a time: so much of a panel stays in the L1 cache.
+
+# A panel's array type tells the kernels what its words hold.
+WORD_TYPES = {"int8": "int32", "bfloat16": "uint32", "float32": "float32"}
+
+
+def has_kernels(dtype: DTypeLike) -> bool:
+    """Whether the kernels run on this host with activations of `dtype`."""
+    host_fits = os.name == "posix" and sys.byteorder == "little"
+    return host_fits and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
