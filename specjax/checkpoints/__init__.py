@@ -3,6 +3,7 @@
 from specjax.checkpoints.files import Checkpoint
 from specjax.checkpoints.loading import abstract_model, check_fit, load_model, load_weights
 from specjax.checkpoints.tokenizer import IncrementalDecoder, Tokenizer
+from specjax.checkpoints.updates import replace_weights
 
 __all__ = [
     "Checkpoint",
@@ -12,4 +13,5 @@ __all__ = [
     "check_fit",
     "load_model",
     "load_weights",
+    "replace_weights",
 ]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from specjax.models import ModelConfig
+from specjax.models import ModelConfig, WeightSpec
 
 View = Callable[[Any], Any]
 
@@ -38,6 +38,12 @@ class SeparateTensors(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._views)
+
+
+def stacked_name(experts: WeightSpec) -> str:
+    """The name under which a checkpoint may hold these experts' weights as one tensor."""
+    prefix = experts.parts[0][0].partition(".{}.")[0]
+    return f"{prefix}.{'gate_up_proj' if len(experts.parts) == 2 else 'down_proj'}"
 
 
 def _views(name: str, stored: Mapping[str, Any], config: ModelConfig) -> dict[str, View]:
