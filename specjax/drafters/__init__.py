@@ -1,5 +1,6 @@
-"""Drafters: the interface, and the ones that need no training."""
+"""Drafters: their interface, the ones that need no training, and mixtures."""
 
+from specjax.drafters.draft_model import DraftModel
 from specjax.drafters.interface import (
     DraftContext,
     DrafterOptions,
@@ -7,5 +8,18 @@ from specjax.drafters.interface import (
     StateSizes,
     TargetPass,
 )
+from specjax.drafters.loading import Drafter, as_proposer, load_drafter
+from specjax.drafters.lookup import LookupDrafter
 
-__all__ = ["DraftContext", "DrafterOptions", "SpeculativeProposer", "StateSizes", "TargetPass"]
+__all__ = [
+    "DraftContext",
+    "DraftModel",
+    "Drafter",
+    "DrafterOptions",
+    "LookupDrafter",
+    "SpeculativeProposer",
+    "StateSizes",
+    "TargetPass",
+    "as_proposer",
+    "load_drafter",
+]

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 if TYPE_CHECKING:
     from specjax.attention import RaggedBatch
+    from specjax.drafters.calibration import Calibration, Guesses
     from specjax.models import Decoder
     from specjax.sampling import SamplingBatch, TokenHistory
     from specjax.structures import SpeculativeProposals, SpeculativeScores
@@ -27,6 +28,9 @@ class DrafterOptions:
     attention: str | None = None
     chains: bool = False
     """The verifier is a ratio rule, so the drafter must propose one chain."""
+    fixed_budget: bool = False
+    """`draft_tokens` was given, so the drafter should fill its budget."""
+    max_length: int | None = None
     progress: Callable[[int, int], None] | None = field(default=None, compare=False)
 
 
@@ -58,6 +62,14 @@ class DraftContext:
     """The most nodes worth proposing. At 0, spend nothing on the row and leave its pages alone."""
     max_depth: Int[Array, " B"]
     """The deepest node that the row's length limit leaves room for."""
+    prices: Float[Array, " drafts"] | None = None
+    """The value that the batch's r-th best node must beat to be verified."""
+    calibration: Calibration | None = None
+    """This drafter's record so far."""
+
+    def chances(self, guesses: Guesses) -> Float[Array, "B ..."]:
+        """The drafter's guesses, corrected by its record."""
+        return guesses.priors if self.calibration is None else self.calibration.chances(guesses)
 
 
 @register_dataclass
@@ -102,6 +114,8 @@ class SpeculativeProposer:
     """How many of the target's best tokens it wants at each prompt position."""
     max_drafts: int | None = None
     """The most nodes that it can use, or None for any number."""
+    lookahead: int = 1
+    """How many of the tokens after a cache slot its content depends on."""
     cost: float = 0.0
     """How many accepted tokens a call must add to pay for its time. See `trees.pass_cost`."""
 

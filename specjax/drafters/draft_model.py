@@ -1,0 +1,250 @@
+"""A smaller language model with the target's tokenizer, as a drafter."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.attention import PagedCache, RaggedBatch
+from specjax.checkpoints import Checkpoint, load_model
+from specjax.drafters.interface import (
+    DraftContext,
+    DrafterOptions,
+    SpeculativeProposer,
+    StateSizes,
+    TargetPass,
+)
+from specjax.drafters.trees import Level, Prediction, TreeShape, draft_tree, pass_cost
+from specjax.hardware import hardware
+from specjax.models import Decoder
+from specjax.structures import SpeculativeProposals
+
+Cache = tuple[PagedCache, ...]
+_NEW = -1
+_PASSES_PER_CALL = 2  # At least, as a rule, for a drafter that is worth asking.
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class DraftModelState:
+    """The model's cache, which may lag behind the target's and catches up when drafts are due."""
+
+    cache: Cache
+    read: Int[Array, " seats"]
+    """How many of its request's tokens the cache holds; -1 until the request's first step."""
+    whole: Bool[Array, " pages"]
+    """The pages that are read to their end, and so serve any request that shares them."""
+
+
+class DraftModel(SpeculativeProposer):
+    """Drafts a best-first tree, or a chain with `top_k=1`, in one pass of the model per round."""
+
+    def __init__(
+        self, model: Checkpoint | Decoder, *, depth: int | None = None, top_k: int | None = None
+    ) -> None:
+        self.model: Any = model  # Once bound: a Decoder, or None for the target itself.
+        self.shape = TreeShape(depth, top_k)
+        self.max_drafts = self.shape.max_drafts
+
+    def bind(self, target: Decoder, options: DrafterOptions) -> "DraftModel":
+        model, shape = self.model, self.shape
+        if model is None or _is_target(model, target, options):
+            # The target is never wrong about itself, so there is nothing to branch on.
+            model, shape = None, replace(shape, top_k=shape.top_k or 1)
+        else:
+            model = _load(model, target, options)
+        price = pass_cost(model or target, target)
+        shape = shape.bind(options, price)
+        return self.replace(
+            model=model,
+            blueprint=_Static((model or target).blueprint()),
+            attention=options.attention,
+            shape=shape,
+            max_drafts=shape.max_drafts,
+            cost=price * _PASSES_PER_CALL,
+        )
+
+    def scratch_slots(self, budget: int) -> int:
+        return self.shape.scratch_slots(budget)
+
+    def init_state(self, sizes: StateSizes) -> DraftModelState:
+        cache = self.blueprint.model.init_cache(sizes.num_pages, sizes.page_size, self.attention)
+        return DraftModelState(cache, jnp.full(sizes.rows, _NEW), jnp.zeros(sizes.num_pages, bool))
+
+    def reset_rows(self, state: DraftModelState, rows: Bool[Array, " seats"]) -> DraftModelState:
+        return replace(state, read=jnp.where(rows, _NEW, state.read))
+
+    def observe(
+        self, state: DraftModelState, context: DraftContext, seen: TargetPass
+    ) -> DraftModelState:
+        kept = jnp.diff(seen.kept_batch.row_starts)
+        state = _start_requests(state, context, context.cached_lengths - kept, kept > 0)
+        if seen.prompt_top_ids is not None:
+            model = self.model or context.target
+            prompting = (kept > 0) & seen.is_prompt[seen.batch.row_starts[:-1]]
+            wanted = prompting & seen.drafting & (context.history.lengths <= _limit(model))
+            until = jnp.where(wanted, context.cached_lengths, 0)
+            state, _ = _catch_up(model, state, context, until, len(seen.token_ids))
+        return _mark_whole_pages(state, context, kept > 0)
+
+    def get_spec_proposals(
+        self, state: DraftModelState, context: DraftContext, budget: int
+    ) -> tuple[SpeculativeProposals, DraftModelState]:
+        model, lengths = self.model or context.target, context.history.lengths
+        # The deepest node is never read, so it may lie just past the model's last position.
+        max_depth = jnp.minimum(context.max_depth, _limit(model) + 1 - lengths)
+        drafts = (context.max_drafts > 0) & (max_depth > 0)
+        context = replace(
+            context, max_depth=max_depth, max_drafts=jnp.where(drafts, context.max_drafts, 0)
+        )
+        state = _start_requests(state, context, context.cached_lengths, drafts)
+        until = jnp.where(drafts, lengths, 0)
+        state, roots = _catch_up(model, state, context, until, _catch_up_size(len(lengths), budget))
+
+        def prediction(logits: Float[Array, "B W V"]) -> Prediction:
+            return Prediction(logits, confidence=None if self.model else jnp.ones(logits.shape[:2]))
+
+        def predict(cache: Cache, level: Level) -> tuple[Prediction, Cache]:
+            batch = level.batch(context.page_table, lengths - 1)
+            normed, cache = _forward(model, level.pack(level.frontier.token_ids), batch, cache)
+            return prediction(level.unpack(model.logits(normed))), cache
+
+        root = prediction(model.logits(roots)[:, None])
+        proposals, cache = draft_tree(context, budget, self.shape, root, predict, state.cache)
+        return proposals, replace(state, cache=cache)
+
+
+@dataclass(frozen=True)
+class _Static:
+    """Keeps a weightless model out of the pytree, since `init_state` is not given the target."""
+
+    model: Decoder
+
+
+def _is_target(model: Checkpoint | Decoder, target: Decoder, options: DrafterOptions) -> bool:
+    if isinstance(model, Decoder):
+        return model is target
+    folder = target.info.folder
+    same_folder = folder is not None and model.folder.samefile(folder)
+    # A quantized target may be drafted for by its own folder, and by nothing better.
+    return same_folder and model.config == target.info.checkpoint_config
+
+
+def _load(model: Checkpoint | Decoder, target: Decoder, options: DrafterOptions) -> Decoder:
+    if isinstance(model, Checkpoint):
+        # On a CPU a pass costs the reading of its weights, and rounding them costs few drafts.
+        small = hardware() == "cpu" and target.dtype != jnp.float32
+        model = load_model(
+            model,
+            dtype=target.dtype,
+            quantize="int8" if small else target.placement.quantize,
+            mesh=target.mesh,
+            random_weights=options.random_weights,
+            progress=options.progress,
+        )
+    elif model.mesh != target.mesh:
+        raise ValueError(
+            f"the drafter {model.info.name} is on the mesh {model.mesh} and the target on"
+            f" {target.mesh}; load both with one mesh"
+        )
+    _check_tokenizers(model, target)
+    return model
+
+
+def _check_tokenizers(model: Decoder, target: Decoder) -> None:
+    """Refuses a model whose ids mean other tokens. Extra ids on either side are only padding."""
+    pair = f"the drafter {model.info.name} and the target {target.info.name}"
+    remedy = "use a drafter with the target's tokenizer, or 'lookup'"
+    if model.info.tokenizer and target.info.tokenizer:
+        ours, theirs = (
+            {index: token for token, index in side.info.tokenizer.vocabulary().items()}
+            for side in (model, target)
+        )
+        shared = ours.keys() & theirs.keys()
+        differing = sorted(index for index in shared if ours[index] != theirs[index])
+        # Releases of one family rename a few reserved tokens.
+        if len(differing) > len(shared) // 500:
+            index = differing[0]
+            raise ValueError(
+                f"{pair} have different tokenizers, of {len(ours)} and {len(theirs)} tokens: id"
+                f" {index} is {ours[index]!r} in one and {theirs[index]!r} in the other; {remedy}"
+            )
+    sizes = model.config.vocab_size, target.config.vocab_size
+    if max(sizes) > 2 * min(sizes):
+        raise ValueError(
+            f"{pair} have vocabularies of {sizes[0]} and {sizes[1]} tokens, which padding does not"
+            f" explain; {remedy}"
+        )
+
+
+def _limit(model: Decoder) -> int:
+    return min(model.config.max_length, model.config.rope.max_length or model.config.max_length)
+
+
+def _catch_up_size(rows: int, budget: int) -> int:
+    """Tokens per pass: what a step commits as a rule. A CPU gains nothing from more at a time."""
+    return max(rows * min(budget + 1, 8), 16 if hardware() == "cpu" else 64)
+
+
+def _forward(
+    model: Decoder, token_ids: Int[Array, " T"], batch: RaggedBatch, cache: Cache
+) -> tuple[Float[Array, "T H"], Cache]:
+    known = jnp.where(token_ids < model.config.vocab_size, token_ids, 0)
+    normed, _, cache = model.forward(known, batch, cache)
+    return normed, cache
+
+
+def _catch_up(
+    model: Decoder, state: DraftModelState, context: DraftContext, until: Array, size: int
+) -> tuple[DraftModelState, Float[Array, "B H"]]:
+    """Reads each row up to length `until`, and gives the state at the last token read."""
+
+    def read_more(carry: tuple[Cache, Array, Array]) -> tuple[Cache, Array, Array]:
+        cache, read, last = carry
+        missing = jnp.maximum(until - read, 0)
+        counts = jnp.clip(size - (jnp.cumsum(missing) - missing), 0, missing)
+        batch = RaggedBatch.causal(counts, read, context.page_table, size)
+        token_ids = context.history.tokens[batch.rows, batch.slots]
+        normed, cache = _forward(model, token_ids, batch, cache)
+        last = jnp.where(counts[:, None] > 0, normed[batch.row_starts[1:] - 1], last)
+        return cache, read + counts, last
+
+    wanted, before = until > 0, state.read[context.seats]
+    # The last token is read even if the cache holds it, for its state.
+    read = jnp.where(wanted, jnp.minimum(before, until - 1), 0)
+    last = jnp.zeros((len(until), model.config.hidden_size), model.dtype)
+    cache, read, last = lax.while_loop(
+        lambda carry: (carry[1] < until).any(), read_more, (state.cache, read, last)
+    )
+    read = state.read.at[context.seats].set(jnp.where(wanted, read, before))
+    return replace(state, cache=cache, read=read), last
+
+
+def _page_ends(state: DraftModelState, context: DraftContext) -> Int[Array, " P"]:
+    return state.cache[0].page_size * jnp.arange(1, context.page_table.shape[1] + 1)
+
+
+def _start_requests(
+    state: DraftModelState, context: DraftContext, reused: Int[Array, " B"], live: Array
+) -> DraftModelState:
+    """Credits each new request with the whole pages among the `reused` tokens that it began with."""
+    ends, read = _page_ends(state, context), state.read[context.seats]
+    usable = state.whole[context.page_table] & (ends <= reused[:, None])
+    inherited = jnp.where(usable, ends[-1], ends - ends[0]).min(-1)
+    read = jnp.where(live & (read == _NEW), inherited, read)
+    return replace(state, read=state.read.at[context.seats].set(read))
+
+
+def _mark_whole_pages(
+    state: DraftModelState, context: DraftContext, live: Bool[Array, " B"]
+) -> DraftModelState:
+    """Notes how far the live rows' pages are read, whatever was noted for earlier holders."""
+    ends, read = _page_ends(state, context), state.read[context.seats]
+    in_use = live[:, None] & (ends - ends[0] < context.cached_lengths[:, None])
+    nowhere = len(state.whole)
+    whole = state.whole.at[jnp.where(in_use, context.page_table, nowhere)].set(False, mode="drop")
+    done = jnp.where(in_use & (ends <= read[:, None]), context.page_table, nowhere)
+    return replace(state, whole=whole.at[done].set(True, mode="drop"))

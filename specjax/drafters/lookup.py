@@ -1,0 +1,178 @@
+"""The drafter without weights: copies from the request's own text, and recycles predictions."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.drafters.calibration import Guesses
+from specjax.drafters.candidates import pool
+from specjax.drafters.growth import Children, Frontier, grow, take_nodes
+from specjax.drafters.interface import (
+    DraftContext,
+    DrafterOptions,
+    SpeculativeProposer,
+    StateSizes,
+    TargetPass,
+)
+from specjax.drafters.recycling import CANDIDATES, ORDERS, RecyclingTables, Suffixes
+from specjax.drafters.trees import TreeShape
+from specjax.models import Decoder
+from specjax.sampling import TokenHistory, gumbel_noise, top_candidates
+from specjax.structures import PAD, SpeculativeProposals
+
+REACH = 10
+"""The longest n-gram that is matched."""
+ROUND_PRICE = 0.01
+"""The tokens that a round of look-ups must promise."""
+_NO_TOKEN = -2  # Before the text's start. It must not match padding.
+_CHILDREN = 10
+
+# The weight of each source of candidates, against a weight of 1 for "none of them".
+_TABLE_WEIGHTS = np.array([0.5, 1.0, 1.5, 2.0, 4.0], np.float32)
+_MATCH_WEIGHTS = np.array([0, 0.2, 0.7, 1.5, 2.5, 4, 5, 6, 8, 10, 20], np.float32)
+_SHARPNESS = 1.5
+
+
+class LookupDrafter(SpeculativeProposer):
+    """Grows a tree from the longest n-gram match and from what the target said in like contexts.
+
+    Its tables outlive requests, so that text which the engine has seen before comes faster.
+    """
+
+    prompt_candidates = CANDIDATES
+    chains = False
+    vocab_size = 1 << 16
+
+    def __init__(self, *, depth: int | None = None, top_k: int | None = None) -> None:
+        self.shape = TreeShape(depth, top_k)
+        self.max_drafts = self.shape.max_drafts
+
+    def bind(self, target: Decoder, options: DrafterOptions) -> "LookupDrafter":
+        vocab_size = target.config.vocab_size
+        return self.replace(
+            shape=self.shape.bind(options, ROUND_PRICE),
+            chains=options.chains,
+            vocab_size=vocab_size,
+            prompt_candidates=min(CANDIDATES, vocab_size),
+        )
+
+    def init_state(self, sizes: StateSizes) -> RecyclingTables:
+        return RecyclingTables.create(self.vocab_size)
+
+    def get_spec_proposals(
+        self, state: RecyclingTables, context: DraftContext, budget: int
+    ) -> tuple[SpeculativeProposals, RecyclingTables]:
+        def expand(_: None, frontier: Frontier) -> tuple[Children, None]:
+            return self.children(state, context, frontier), None
+
+        # A copy may run as deep as the budget, since rounds are cheap.
+        growth = replace(self.shape, depth=self.shape.depth or budget).growth(budget)
+        inherited = before_root(context.history)
+        proposals, _ = grow(self.shape.limit(context), growth, expand, inherited=inherited)
+        return replace(proposals, parents=None) if self.shape.top_k == 1 else proposals, state
+
+    def children(
+        self, tables: RecyclingTables, context: DraftContext, frontier: Frontier
+    ) -> Children:
+        """The candidates after any nodes, each of which inherits its parent's suffix."""
+        suffixes = jnp.concatenate(
+            [frontier.token_ids[..., None], frontier.inherited[..., :-1]], -1
+        )
+        ids, weights, groups = _evidence(tables, context.history, suffixes)
+        sampling = context.sampling
+        # The noise is hidden from drafts that a ratio rule will test.
+        noisy = (sampling.temperature > 0) & (sampling.shared_noise | (not self.chains))
+        positions = context.history.lengths[:, None] + frontier.depths
+        noise = gumbel_noise(sampling, positions[..., None], ids)
+        weights *= jnp.where(noisy[:, None, None], jnp.exp(noise - 0.6), 1)
+        priors = weights / (1 + weights.sum(-1, keepdims=True))
+        priors, best = top_candidates(priors, min(self.shape.top_k or _CHILDREN, _CHILDREN))
+        ids, groups = (jnp.take_along_axis(array, best, axis=-1) for array in (ids, groups))
+        first = jnp.arange(ids.shape[-1]) == 0
+        guesses = Guesses.classify(priors, first=first, sampled=noisy, groups=groups)
+        return Children(ids, context.chances(guesses), guesses, suffixes)
+
+    def observe(
+        self, state: RecyclingTables, context: DraftContext, seen: TargetPass
+    ) -> RecyclingTables:
+        def learn(carry: tuple[RecyclingTables, Array]) -> tuple[RecyclingTables, Array]:
+            return _learn(carry[0], context.history, seen), jnp.bool_(False)
+
+        # A loop that runs once or not at all, since a branch would copy the tables.
+        return lax.while_loop(lambda carry: carry[1], learn, (state, seen.drafting))[0]
+
+
+def before_root(history: TokenHistory) -> Suffixes:
+    """The suffix that ends just before each row's root."""
+    positions = history.lengths[:, None] - 2 - jnp.arange(REACH)
+    return jnp.where(positions >= 0, take_nodes(history.tokens, positions), _NO_TOKEN)
+
+
+def longest_match(
+    history: TokenHistory, suffixes: Int[Array, "B W n"]
+) -> tuple[Int[Array, "B W"], Int[Array, "B W"]]:
+    """How many of each suffix's tokens occur together in the history, and the position after them.
+
+    Of equally long matches the earliest is taken. One that nothing follows does not count.
+    """
+    reach, size = suffixes.shape[-1], history.tokens.shape[1]
+    padded = jnp.pad(history.tokens, ((0, 0), (reach, 0)), constant_values=PAD)[:, None]
+    after = jnp.arange(size)
+    matching, lengths = after < history.lengths[:, None, None], 0
+    for back in range(reach):
+        start = reach - 1 - back
+        matching &= padded[..., start : start + size] == suffixes[..., back, None]
+        lengths += matching.astype(jnp.int32)
+    length, from_end = jnp.divmod((lengths * size + (size - 1 - after)).max(-1), size)
+    return length, size - 1 - from_end
+
+
+def _evidence(
+    tables: RecyclingTables, history: TokenHistory, suffixes: Int[Array, "B W n"]
+) -> tuple[Int[Array, "B W C"], Float[Array, "B W C"], Int[Array, "B W C"]]:
+    """The best candidates, their weights, and their groups for calibration."""
+    length, position = longest_match(history, suffixes)
+    copied = jnp.where(length > 0, take_nodes(history.tokens, position), PAD)[..., None]
+    recycled, probs = tables.read(suffixes)
+
+    def joined(match: Array, from_tables: Array) -> Array:
+        return jnp.concatenate([match, from_tables.reshape(*length.shape, -1)], axis=-1)
+
+    match_weight = jnp.asarray(_MATCH_WEIGHTS)[length][..., None]
+    all_weights = joined(match_weight, probs * _TABLE_WEIGHTS[:, None])
+    ids, weights = pool(joined(copied, recycled), all_weights, _CHILDREN)
+    known = (recycled[..., 0] >= 0) * np.arange(1, len(ORDERS) + 1)
+    return ids, weights, 2 * known.max(-1, keepdims=True) + (ids == copied)
+
+
+def _learn(tables: RecyclingTables, history: TokenHistory, seen: TargetPass) -> RecyclingTables:
+    """Records the target's best tokens after every root, draft and prompt token of a pass."""
+    scores, flat = seen.scores, jnp.arange(len(seen.token_ids))
+    assert scores.logits is not None and scores.metadata is not None
+    logits, ids = top_candidates(scores.logits, min(CANDIDATES, scores.logits.shape[-1]))
+    gathered = (scores.metadata.logits_indices == flat[:, None]) & seen.scored
+    rows, scored = gathered.argmax(-1), gathered.any(-1)
+    logits, ids = logits[rows], ids[rows]
+    if seen.prompt_top_ids is not None and seen.prompt_top_logprobs is not None:
+        ids = jnp.where(seen.is_prompt[:, None], seen.prompt_top_ids, ids)
+        logits = jnp.where(seen.is_prompt[:, None], seen.prompt_top_logprobs, logits)
+        scored |= seen.is_prompt
+    padding = ((0, 0), (0, CANDIDATES - ids.shape[1]))
+    probs = jnp.pad(jnp.nan_to_num(jax.nn.softmax(_SHARPNESS * logits)), padding)
+    kept: Bool[Array, " T"] = ((seen.kept == flat[:, None]) & seen.kept_batch.valid).any(-1)
+    return tables.write(_suffixes(history, seen), jnp.pad(ids, padding), probs, scored, kept)
+
+
+def _suffixes(history: TokenHistory, seen: TargetPass) -> Suffixes:
+    """The suffix that ends at each flat token: up its branch, and on into the history."""
+    rows, positions = seen.batch.rows, seen.batch.positions
+    at, columns = jnp.arange(len(rows)), []
+    for back in range(ORDERS[-1]):
+        earlier = jnp.where(positions >= back, history.tokens[rows, positions - back], _NO_TOKEN)
+        columns.append(jnp.where(at >= 0, seen.token_ids[at], earlier))
+        at = jnp.where(at >= 0, seen.previous[at], -1)
+    return jnp.stack(columns, axis=-1)
