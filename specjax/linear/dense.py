@@ -1,9 +1,12 @@
 """The products in plain XLA. They define the right answer, and serve gradients."""
 
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.hardware import hardware
@@ -37,9 +40,28 @@ def product(x: Float[Array, "*rows in"], weight: Array | Int8Weight) -> Float[Ar
         return product(padded, weight)[0].reshape(*x.shape[:-1], -1)
     if isinstance(weight, Int8Weight):
         return product(x, weight.values.astype(x.dtype)) * weight.scales
+    return _wide_product(x, weight)
+
+
+def _contract(x: Array, weight: Array, dtype: DTypeLike) -> Array:
     return jnp.einsum(
-        "...k,nk->...n", x, weight, precision=_precision(x), preferred_element_type=jnp.float32
+        "...k,nk->...n", x, weight, precision=_precision(x), preferred_element_type=dtype
     )
+
+
+@jax.custom_jvp
+def _wide_product(x: Array, weight: Array) -> Array:
+    return _contract(x, weight, jnp.float32)
+
+
+@partial(_wide_product.defjvp, symbolic_zeros=True)
+def _narrow_tangent(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    """A float32 cotangent would make both backward products float32, at half the speed or less."""
+    (x, weight), (x_dot, weight_dot) = primals, tangents
+    pairs = [(x_dot, weight), (x, weight_dot)]
+    live = [pair for pair in pairs if not any(isinstance(part, SymbolicZero) for part in pair)]
+    tangent = reduce(jnp.add, [_contract(*pair, x.dtype) for pair in live])
+    return _wide_product(x, weight), tangent.astype(jnp.float32)
 
 
 def grouped_product(
