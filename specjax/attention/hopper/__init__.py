@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels for Hopper. On a CPU they run in the interpreter."""

@@ -1,0 +1,182 @@
+"""What the Hopper kernels are built from.
+
+Every kernel has one or two warpgroups that compute, each on 64 rows of its own, and one more
+that keeps rings of shared-memory buffers filled for them through the copy engine (TMA).
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from specjax.hardware import hardware
+
+Ref = Any
+
+ROWS = 64  # What one warpgroup multiplies at a time.
+HEAD_MULTIPLE = 64  # 128 bytes, the width of the swizzle.
+SHARED_BYTES = 227 * 1024
+TILE_LAYOUT = plgpu.Layout.WGMMA
+ROW_LAYOUT, COLUMN_LAYOUT = TILE_LAYOUT.reduce(1), TILE_LAYOUT.reduce(0)
+
+
+def interpreted() -> bool:
+    """Whether kernels are being traced for the interpreter."""
+    return hardware() == "cpu"
+
+
+def launch(
+    body: Callable[..., None], out_type: Any, scratch: Any, grid: dict[str, int], groups: int
+) -> Callable[..., Any]:
+    """A kernel with `groups` computing warpgroups. The grid's last axis varies fastest."""
+    return plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=scratch,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        num_threads=groups + 1,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+        interpret=plgpu.InterpretGPUParams() if interpreted() else None,
+    )
+
+
+def specialize(groups: int, compute: Callable[[Array], None], load: Callable[[], None]) -> None:
+    """Gives each warpgroup its role. Two that compute need the registers of the one that loads."""
+    group = lax.axis_index("warpgroup")
+
+    @pl.when(group < groups)
+    def _() -> None:
+        if groups > 1:
+            plgpu.set_max_registers(232, action="increase")
+        compute(group)
+
+    @pl.when(group == groups)
+    def _() -> None:
+        if groups > 1:
+            plgpu.set_max_registers(40, action="decrease")
+        load()
+
+
+def operand_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
+    """Shared memory in the layout that the tensor cores read."""
+    transforms = (plgpu.TilingTransform((8, HEAD_MULTIPLE)), plgpu.SwizzleTransform(128))
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+class Ring(NamedTuple):
+    """Buffers that the loading warpgroup fills in turn, ahead of those that compute."""
+
+    buffers: Ref
+    filled: Ref
+    freed: Ref
+
+    @staticmethod
+    def of(buffers: Any, groups: int, pieces: int = 1) -> "Ring":
+        """The scratch types of a ring whose buffers are each filled by `pieces` copies."""
+        stages = buffers.shape[0]
+        return Ring(
+            buffers,
+            plgpu.Barrier(num_arrivals=pieces, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=groups, num_barriers=stages),
+        )
+
+    def fill(self, step: Array, *pieces: Ref) -> None:
+        """Starts the copies for a step, once the step that last had its buffer is done."""
+        stage = self._stage(step)
+        pl.when(step >= self.buffers.shape[0])(lambda: plgpu.barrier_wait(self.freed.at[stage]))
+        for index, piece in enumerate(pieces):
+            rows = piece.shape[0]
+            target = self.buffers.at[stage, pl.ds(index * rows, rows)]
+            plgpu.copy_gmem_to_smem(piece, target, self.filled.at[stage])
+
+    def drain(self, steps: Array) -> None:
+        """Waits for the last buffers to be freed, so that no barrier is left with an arrival."""
+
+        @pl.loop(jnp.maximum(steps - self.buffers.shape[0], 0), steps)
+        def _(step: Array) -> None:
+            plgpu.barrier_wait(self.freed.at[self._stage(step)])
+
+    def wait(self, step: Array) -> Ref:
+        """A step's buffer, once it is filled."""
+        plgpu.barrier_wait(self.filled.at[self._stage(step)])
+        return self.buffers.at[self._stage(step)]
+
+    def free(self, step: Array) -> None:
+        """Says that this warpgroup is done with a step's buffer."""
+        plgpu.barrier_arrive(self.freed.at[self._stage(step)])
+
+    def _stage(self, step: Array) -> Array:
+        return lax.rem(step, jnp.int32(self.buffers.shape[0]))
+
+
+def fetch(barrier: Ref, *copies: tuple[Ref, Ref]) -> None:
+    """Copies each source to its shared-memory target, and waits for them all."""
+    for source, target in copies:
+        plgpu.copy_gmem_to_smem(source, target, barrier)
+    plgpu.barrier_wait(barrier)
+
+
+def store(value: Array, buffer: Ref, target: Ref) -> None:
+    """Writes a tile to global memory by way of a buffer that is no longer needed."""
+    buffer[...] = value.astype(buffer.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(buffer, target)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=not interpreted())
+
+
+def full(shape: tuple[int, ...], value: float) -> Array:
+    """A float32 tile, or one value per row, in registers."""
+    layout = TILE_LAYOUT if len(shape) == 2 else ROW_LAYOUT
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Array:
+    """Each element's row or column in a tile."""
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=TILE_LAYOUT)
+
+
+def load_rows(vector: Ref) -> Array:
+    """Loads one value per row of a tile."""
+    return plgpu.load(vector, layout=ROW_LAYOUT, optimized=False)
+
+
+def spread(vector: Ref, shape: tuple[int, ...], axis: int) -> Array:
+    """Loads one value per row (axis 0) or per column (axis 1) as a whole tile."""
+    values = plgpu.load(vector, layout=COLUMN_LAYOUT if axis else ROW_LAYOUT, optimized=False)
+    return lax.broadcast_in_dim(values, shape, [axis])
+
+
+def products(
+    pairs: Sequence[tuple[Ref, Ref]], meanwhile: Callable[[], None] = lambda: None
+) -> list[Array]:
+    """`a @ b.T` for each pair of buffers. `meanwhile` runs once they are under way."""
+
+    def run(*accumulators: Ref) -> list[Array]:
+        for accumulator, (a, b) in zip(accumulators, pairs):
+            plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+        meanwhile()
+        return [accumulator[...] for accumulator in accumulators]
+
+    return pl.run_scoped(run, *(plgpu.ACC((ROWS, b.shape[0]), jnp.float32) for _, b in pairs))
+
+
+def accumulate(sums: Sequence[Array], pairs: Sequence[tuple[Array, Ref]]) -> list[Array]:
+    """Adds `a @ b` to each sum, with `a` in registers."""
+    if interpreted():  # The interpreter's wgmma takes no registers.
+        loaded = [(a, b[...]) for a, b in pairs]
+        plgpu.commit_smem()
+        return [
+            s + jnp.dot(a, b, preferred_element_type=s.dtype) for s, (a, b) in zip(sums, loaded)
+        ]
+
+    def run(accumulators: Sequence[Ref]) -> None:
+        for accumulator, (a, b) in zip(accumulators, pairs):
+            plgpu.wgmma(accumulator, a, b)
+
+    return pl.run_state(run)([plgpu.ACC.init(value) for value in sums])

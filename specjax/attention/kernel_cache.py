@@ -1,0 +1,108 @@
+"""What the Hopper and TPU caches share: tiles of queries in, and partial results merged."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from specjax.attention.cache import PagedCache
+from specjax.attention.pattern import pad_axis
+from specjax.attention.query_tiles import tile_queries
+from specjax.attention.ragged import RaggedBatch
+from specjax.attention.sharding import head_axes, per_device
+
+
+class Plan(NamedTuple):
+    """How a kernel divides a batch."""
+
+    tile_tokens: int
+    # A tile's (token, head) pairs per KV head, padded.
+    tile_rows: int
+    pages_per_step: int
+    # Each tile's steps are dealt to this many parts, which run side by side.
+    splits: int
+
+
+class Work(NamedTuple):
+    """One entry for each split of each tile, which takes steps of `pages_per_step` pages.
+
+    Steps from `begin` to `end` are taken. Those from `full_begin` to `full_end` need no mask.
+    """
+
+    row: Array
+    begin: Array
+    full_begin: Array
+    full_end: Array
+    end: Array
+
+
+@dataclass(frozen=True)
+class KernelCache(PagedCache):
+    """A cache whose attention is a Pallas kernel, run on each device's own heads."""
+
+    def plan(self, batch: RaggedBatch, kv_heads: int, group: int) -> Plan:
+        """The division of a batch, for one device's KV heads and their query heads each."""
+        raise NotImplementedError
+
+    def run_kernel(
+        self,
+        plan: Plan,
+        scale: float,
+        work: Work,
+        page_table: Int[Array, "B P"],
+        rules: Int[Array, "N 6 rows"],
+        q: Float[Array, "N Hkv rows D"],
+        keys: Array,
+        values: Array,
+    ) -> tuple[Float[Array, "N splits Hkv rows D"], Float[Array, "N splits Hkv rows"]]:
+        """Each split's output and log-sum. Those of a split with no step may be left unwritten."""
+        raise NotImplementedError
+
+    def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+        def attend_own_heads(q: Array, batch: RaggedBatch, keys: Array, values: Array) -> Array:
+            kv_heads = keys.shape[-1] // q.shape[-1]
+            group = q.shape[1] // kv_heads
+            plan = self.plan(batch, kv_heads, group)
+            tiles = tile_queries(batch, plan.tile_tokens)
+            span = plan.pages_per_step * self.page_size
+            first, last = tiles.start[:, None] // span, -(-tiles.stop[:, None] // span)
+            cuts = first + (last - first) * jnp.arange(plan.splits + 1) // plan.splits
+            begin, end = cuts[:, :-1], cuts[:, 1:]
+            full_begin = jnp.clip(-(-tiles.shared_from[:, None] // span), begin, end)
+            full_end = jnp.clip(tiles.shared_until[:, None] // span, full_begin, end)
+            work = Work(
+                *jnp.broadcast_arrays(tiles.rows[:, None], begin, full_begin, full_end, end)
+            )
+            out, lse = self.run_kernel(
+                plan,
+                scale,
+                work,
+                pad_axis(batch.page_table, 1, plan.pages_per_step),
+                pad_axis(jnp.repeat(tiles.rules, group, axis=2), 2, plan.tile_rows),
+                pad_axis(tiles.fold(q, kv_heads), 2, plan.tile_rows),
+                keys,
+                values,
+            )
+            merged = _merge_splits(out, lse, written=begin < end)
+            return tiles.unfold(merged[:, :, : plan.tile_tokens * group].astype(q.dtype))
+
+        heads = head_axes(self.mesh, self.kv_heads)
+        q_spec, pool_spec = P(None, heads), P(None, None, heads)
+        attend = per_device(
+            attend_own_heads, self.mesh, (q_spec, P(), pool_spec, pool_spec), q_spec
+        )
+        keys, values = (lax.bitcast_convert_type(x, self.dtype) for x in (self.keys, self.values))
+        return attend(self.pad_heads(q), batch, keys, values)[..., : self.head_dim]
+
+
+def _merge_splits(out: Array, lse: Array, written: Array) -> Array:
+    written = written[:, :, None, None]
+    out = jnp.where(written[..., None], out, 0)
+    if out.shape[1] == 1:
+        return out[:, 0]
+    lse = jnp.where(written, lse, jnp.finfo(lse.dtype).min)
+    weights = jnp.exp2(lse - lse.max(axis=1, keepdims=True))
+    return (out * (weights / weights.sum(axis=1, keepdims=True))[..., None]).sum(axis=1)

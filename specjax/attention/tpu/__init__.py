@@ -1,0 +1,1 @@
+"""Pallas kernels for TPU. On a CPU they run in the interpreter."""
