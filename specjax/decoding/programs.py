@@ -1,9 +1,12 @@
 """The functions that an engine compiles, and how they are spread over a mesh."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -45,17 +48,44 @@ def across_replicas(program: Program, mesh: Mesh | None) -> Program:
     if not axes:
         return program
 
-    def on_replica(target: Decoder, drafter: Any, *own: Any) -> Any:
-        results = program(target, drafter, *jax.tree.map(lambda x: x[0], own))
-        return jax.tree.map(lambda x: x[None], results)
-
-    return jax.shard_map(
-        on_replica,
+    @partial(
+        jax.shard_map,
         mesh=mesh,
-        in_specs=(P(), P(), P(axes), P(axes)),
+        in_specs=(P(), P(axes)),
         out_specs=P(axes),
         axis_names=set(axes),
         check_vma=False,
+    )
+    def on_replica(shared: Any, own: Any) -> Any:
+        own = jax.tree.map(lambda x: x[0], _restore_empty(own))
+        results = program(*_restore_empty(shared), *own)
+        return _hide_empty(jax.tree.map(lambda x: x[None], results))
+
+    def everywhere(target: Decoder, drafter: Any, *own: Any) -> Any:
+        return _restore_empty(on_replica(*_hide_empty(((target, drafter), own))))
+
+    return everywhere
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Empty:
+    """Stands for an array without elements, on which XLA's partitioner crashes in a shard_map."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _hide_empty(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if x.size else _Empty(x.shape, x.dtype), tree)
+
+
+def _restore_empty(tree: Any) -> Any:
+    def is_empty(node: Any) -> bool:
+        return isinstance(node, _Empty)
+
+    return jax.tree.map(
+        lambda x: jnp.zeros(x.shape, x.dtype) if is_empty(x) else x, tree, is_leaf=is_empty
     )
 
 
