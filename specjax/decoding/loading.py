@@ -69,11 +69,16 @@ def load(
             progress=progress,
         )
     if proposer is not None:
-        chains = verifier in ("rejection", "block")
+        options = DrafterOptions(
+            random_weights=random_weights,
+            attention=attention,
+            chains=verifier in ("rejection", "block"),
+            fixed_budget=draft_tokens is not None,
+            max_length=max_length,
+            progress=progress,
+        )
         with use_mesh(model.mesh):
-            proposer = proposer.bind(
-                model, DrafterOptions(random_weights, attention, chains, progress)
-            )
+            proposer = proposer.bind(model, options)
     return Engine(model, proposer, settings)
 
 

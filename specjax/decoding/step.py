@@ -187,6 +187,7 @@ def draft_context(
         cached_lengths=rows.cached_lengths,
         max_drafts=max_drafts,
         max_depth=jnp.maximum(max_depth, 0),
+        prices=controls.prices,
     )
 
 

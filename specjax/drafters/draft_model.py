@@ -1,6 +1,8 @@
 """A smaller language model with the target's tokenizer, as a drafter."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -42,6 +44,8 @@ class DraftModelState:
 class DraftModel(SpeculativeProposer):
     """Drafts a best-first tree, or a chain with `top_k=1`, in one pass of the model per round."""
 
+    create_cache: Callable[[int, int], Cache]
+
     def __init__(
         self, model: Checkpoint | Decoder, *, depth: int | None = None, top_k: int | None = None
     ) -> None:
@@ -51,17 +55,16 @@ class DraftModel(SpeculativeProposer):
 
     def bind(self, target: Decoder, options: DrafterOptions) -> "DraftModel":
         model, shape = self.model, self.shape
-        if model is None or _is_target(model, target, options):
+        if model is None or _is_target(model, target):
             # The target is never wrong about itself, so there is nothing to branch on.
             model, shape = None, replace(shape, top_k=shape.top_k or 1)
         else:
             model = _load(model, target, options)
-        price = pass_cost(model or target, target)
+        blueprint, price = (model or target).blueprint(), pass_cost(model or target, target)
         shape = shape.bind(options, price)
         return self.replace(
             model=model,
-            blueprint=_Static((model or target).blueprint()),
-            attention=options.attention,
+            create_cache=partial(blueprint.init_cache, implementation=options.attention),
             shape=shape,
             max_drafts=shape.max_drafts,
             cost=price * _PASSES_PER_CALL,
@@ -71,7 +74,7 @@ class DraftModel(SpeculativeProposer):
         return self.shape.scratch_slots(budget)
 
     def init_state(self, sizes: StateSizes) -> DraftModelState:
-        cache = self.blueprint.model.init_cache(sizes.num_pages, sizes.page_size, self.attention)
+        cache = self.create_cache(sizes.num_pages, sizes.page_size)
         return DraftModelState(cache, jnp.full(sizes.rows, _NEW), jnp.zeros(sizes.num_pages, bool))
 
     def reset_rows(self, state: DraftModelState, rows: Bool[Array, " seats"]) -> DraftModelState:
@@ -117,19 +120,11 @@ class DraftModel(SpeculativeProposer):
         return proposals, replace(state, cache=cache)
 
 
-@dataclass(frozen=True)
-class _Static:
-    """Keeps a weightless model out of the pytree, since `init_state` is not given the target."""
-
-    model: Decoder
-
-
-def _is_target(model: Checkpoint | Decoder, target: Decoder, options: DrafterOptions) -> bool:
+def _is_target(model: Checkpoint | Decoder, target: Decoder) -> bool:
     if isinstance(model, Decoder):
         return model is target
     folder = target.info.folder
     same_folder = folder is not None and model.folder.samefile(folder)
-    # A quantized target may be drafted for by its own folder, and by nothing better.
     return same_folder and model.config == target.info.checkpoint_config
 
 
