@@ -1,0 +1,111 @@
+"""EAGLE-3. Row t pairs the target's states at t with token t + 1, and predicts token t + 2."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from specjax.drafters.learned.attending import attend_packed, layer_masks
+from specjax.drafters.learned.config import DrafterConfig
+from specjax.drafters.learned.network import (
+    Attend,
+    Documents,
+    DraftNetwork,
+    Hidden,
+    Tapped,
+    norm_of,
+)
+from specjax.models import Angles, Decoder, DecoderLayer, Linear
+from specjax.models.layers import Heads
+
+
+class EagleLayer(DecoderLayer):
+    """A decoder layer whose attention may read the token's embedding beside the stream."""
+
+    def __init__(self, config: DrafterConfig, index: int) -> None:
+        name, decoder = f"layers.{index}", config.decoder
+        reads_token = index == 0 or config.token_in_every_layer
+        width = decoder.hidden_size * (2 if reads_token else 1)
+        # With a product of its own, Q costs nothing where only the cache is filled.
+        super().__init__(
+            name, decoder, decoder.layers[index], input_size=width, separate_query=True
+        )
+        self.hidden_norm = norm_of(config, f"{name}.hidden_norm") if reads_token else None
+        self.norm_before_residual = config.norm_before_residual
+
+    def project(
+        self, hidden: Hidden, embedded: Hidden, angles: Angles
+    ) -> tuple[Hidden, tuple[Heads, Heads, Heads]]:
+        """The residual stream, and Q, K and V."""
+        if self.hidden_norm is None:
+            return hidden, self.self_attn.project(hidden, angles, norm=self.input_layernorm)
+        normed = self.hidden_norm(hidden)
+        both = jnp.concatenate([self.input_layernorm(embedded), normed], axis=-1)
+        return normed if self.norm_before_residual else hidden, self.self_attn.project(both, angles)
+
+
+class Eagle3Network(DraftNetwork):
+    def __init__(self, config: DrafterConfig, draft_token_ids: Int[Array, " Vd"] | None) -> None:
+        super().__init__(config, draft_token_ids)
+        taps, width = len(config.taps), config.tap_size
+        self.input_norm = (
+            norm_of(config, "input_norm", taps * width) if config.norm_before_fc else None
+        )
+        self.fc_norm = nnx.List(
+            norm_of(config, f"fc_norm.{i}", width) for i in range(taps if config.fc_norm else 0)
+        )
+        self.fc = Linear({"fc": config.decoder.hidden_size}, taps * width)
+        self.layers = nnx.List(EagleLayer(config, i) for i in range(config.decoder.num_layers))
+        self.norm = norm_of(config, "norm")
+
+    def fuse(self, target: Decoder, tapped: Tapped) -> Hidden:
+        """The first step's input, where later steps take the feedback."""
+        features = self.features(target, tapped)
+        if self.config.fc_norm:
+            features = [norm(feature) for norm, feature in zip(self.fc_norm, features)]
+        return self.fc(jnp.concatenate(features, axis=-1), norm=self.input_norm)
+
+    def __call__(
+        self, embedded: Hidden, hidden: Hidden, positions: Int[Array, "*tokens"], attend: Attend
+    ) -> tuple[Hidden, Hidden]:
+        """One step: the head's input, and the feedback for the next step."""
+        angles = self.config.decoder.rope(positions)
+        for index, layer in enumerate(self.layers):
+            residual, qkv = layer.project(hidden, embedded, angles)
+            hidden = layer.finish(residual, attend(index, *qkv))
+        normed = self.norm(hidden)
+        output = normed if self.config.norm_before_head else hidden
+        return output, normed if self.config.norm_output else hidden
+
+    def unroll(self, target: Decoder, docs: Documents, steps: int) -> Float[Array, "S B T hidden"]:
+        """The training-time test: every row starts a chain, which reads the true tokens."""
+        rows, length = docs.token_ids.shape
+        earlier: list[list[tuple[Heads, Heads]]] = [[] for _ in self.layers]
+
+        def visible(window: int | None, row: Array, query: Array, key: Array) -> Array:
+            # The keys of all steps lie end to end. Past step 0 a row sees only its own.
+            in_context = sees_earlier_row(docs, window, row, query, key % length)
+            return jnp.where(key < length, in_context, key % length == query)
+
+        def attend(masks: list, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+            earlier[layer].append((k, v))
+            k, v = (jnp.concatenate(parts, axis=1) for parts in zip(*earlier[layer]))
+            return attend_packed(q, k, v, masks[layer])
+
+        hidden, outputs = self.fuse(target, docs.tapped), []
+        for step in range(steps):
+            masks = layer_masks(self.config, visible, rows, length, (step + 1) * length)
+            embedded = self.embed(target, docs.tokens_ahead(step + 1), True)
+            output, hidden = self(embedded, hidden, docs.positions + step, partial(attend, masks))
+            outputs.append(output)
+        return jnp.stack(outputs)
+
+
+def sees_earlier_row(
+    docs: Documents, window: int | None, row: Array, query: Array, key: Array
+) -> Array:
+    """Causal attention within a document and a window. Padding sees nothing."""
+    document = docs.document_ids[row, query]
+    sees = (document >= 0) & (document == docs.document_ids[row, key]) & (key <= query)
+    return sees if window is None else sees & (key > query - window)

@@ -1,0 +1,84 @@
+"""The golden drafters with their targets, and the one-pass logits that decoding must repeat."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors.numpy import load_file
+
+from specjax.checkpoints import load_model
+from specjax.drafters.learned import Documents, load_network
+from tests.support import DRAFTERS
+
+EAGLE3_CASES = ["eagle3_plain", "eagle3_norms", "eagle3_fc_norm", "eagle3_specforge"]
+BLOCK_CASES = [
+    "dflash_speculators",
+    "dflash_speculators_sliding",
+    "dspark_speculators",
+    "dflash2_speculators",
+]
+ZLAB_CASES = ["dflash_zlab", "dflash_zlab_sliding", "dflash2_zlab"]
+
+
+@cache
+def golden_target(name="qwen3"):
+    return load_model(DRAFTERS / "targets" / name)
+
+
+@dataclass(frozen=True)
+class Case:
+    folder: object
+    settings: dict
+    expected: dict
+    target: object
+    network: object
+
+
+@cache
+def golden(name):
+    settings = json.loads((DRAFTERS / name / "case.json").read_text())
+    target = golden_target(settings["target"].removeprefix("targets/"))
+    folder = DRAFTERS / name / "draft"
+    expected = load_file(DRAFTERS / name / "expected.safetensors")
+    return Case(folder, settings, expected, target, load_network(folder, target))
+
+
+def documents(token_ids, features, taps, lengths=None, padding=0):
+    """One packed row, from features of the shape [tokens, taps * hidden]."""
+    lengths = [len(token_ids)] if lengths is None else lengths
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    document_ids = np.repeat(np.arange(len(lengths)), lengths)
+    tapped = np.pad(features, ((0, padding), (0, 0))).reshape(1, len(positions) + padding, taps, -1)
+    return Documents(
+        token_ids=jnp.asarray(np.pad(token_ids, (0, padding))[None], jnp.int32),
+        positions=jnp.asarray(np.pad(positions, (0, padding))[None]),
+        document_ids=jnp.asarray(np.pad(document_ids, (0, padding), constant_values=-1)[None]),
+        tapped=jnp.asarray(np.moveaxis(tapped, 2, 0)),
+    )
+
+
+@jax.jit(static_argnames="steps")
+def unrolled_logits(network, target, docs, steps):
+    """[steps, tokens, draft vocabulary] for the first row."""
+    return network.logits(network.head(target), network.unroll(target, docs, steps))[:, 0]
+
+
+@jax.jit
+def block_outputs(network, target, docs, anchors):
+    """Everything that a block drafter computes for the first row, by its golden name."""
+    hidden = network.draft_blocks(target, docs, anchors[None])[0]
+    previous = network.previous_tokens(docs.token_ids, anchors[None])[0]
+    head = network.head(target)
+    outputs = {"hidden": hidden, "previous": previous, "logits": network.logits(head, hidden)}
+    if network.config.kind == "dspark":
+        outputs["base_logits"] = outputs["logits"]
+        outputs["logits"] = network.logits(head, hidden, network.markov_features(hidden, previous))
+        outputs["confidence_logits"] = network.confidence_logits(hidden, previous)
+    return outputs
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
