@@ -28,7 +28,7 @@ SMALL_FILES = [
 ]
 MAX_TEXT_BYTES = 128 << 20
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def read_text(path: Path) -> str:

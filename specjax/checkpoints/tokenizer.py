@@ -10,8 +10,6 @@ from specjax.checkpoints.files import TOKENIZER, Checkpoint, read_text
 
 Messages = Sequence[Mapping[str, Any]]
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-
 
 class Tokenizer:
     """A checkpoint's `tokenizer.json`, with its special tokens and chat templates."""
@@ -105,9 +103,9 @@ class IncrementalDecoder:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._context = list(context[-8:])
-        if tokenizer.decode(self._context).endswith(_INCOMPLETE):
-            self._context = []
+        # The shortest end of the context that is whole characters.
+        ends = (list(context[-size:]) for size in range(1, 9))
+        self._context = next((end for end in ends if _is_whole(tokenizer.decode(end))), [])
         self._pending: list[int] = []
 
     def add(self, token_ids: Iterable[int]) -> str:
@@ -116,7 +114,7 @@ class IncrementalDecoder:
         for token in token_ids:
             self._pending.append(token)
             piece = self._pending_text()
-            if piece and not piece.endswith(_INCOMPLETE):
+            if _is_whole(piece):
                 pieces.append(piece)
                 self._context, self._pending = self._pending, []
         return "".join(pieces)
@@ -135,6 +133,10 @@ class IncrementalDecoder:
             if text.startswith(before)
             else self._tokenizer.decode(self._pending)
         )
+
+
+def _is_whole(text: str) -> bool:
+    return bool(text) and not text.endswith("\N{REPLACEMENT CHARACTER}")
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:

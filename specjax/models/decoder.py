@@ -21,7 +21,7 @@ from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.experts import MixtureOfExperts
 from specjax.models.layers import MLP, Attention, Heads, Linear, RMSNorm
 from specjax.models.rope import Angles
-from specjax.models.sharding import shard_rows, use_mesh
+from specjax.models.sharding import call_on_mesh, shard_rows, split_axes, use_mesh
 from specjax.models.weights import Placement
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -140,9 +140,12 @@ class Decoder(nnx.Module):
 
     def logits(self, normed: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
         """Float32 logits, with the whole vocabulary on each device."""
+
+        def by_rows(mesh: Any) -> PartitionSpec:
+            return PartitionSpec(split_axes(mesh, "rows", len(normed)))
+
         head = self.lm_head or self.embed_tokens
-        with use_mesh(self.mesh):
-            return shard_rows(head(normed, out_dtype=jnp.float32), self.mesh)
+        return call_on_mesh(self.mesh, partial(_logits, mesh=self.mesh), head, normed, out=by_rows)
 
     def __call__(self, token_ids: Int[ArrayLike, "B T"], *, taps: Sequence[int] = ()) -> Any:
         """Float32 logits `[B, T, V]`; with `taps`, also hidden states `[len(taps), B, T, H]`.
@@ -166,8 +169,13 @@ class Decoder(nnx.Module):
         For packed rows, `mask` holds each token's document id, negative for padding.
         """
         token_ids, taps = self._checked_ids(token_ids), self._checked_taps(taps)
-        with use_mesh(self.mesh):
-            return self._hidden_states(token_ids, positions, mask, taps)
+
+        def by_rows(mesh: Any) -> tuple[PartitionSpec, PartitionSpec]:
+            rows = split_axes(mesh, "rows", len(token_ids))
+            return PartitionSpec(rows), PartitionSpec(None, rows)
+
+        run = partial(Decoder._hidden_states, taps=taps)
+        return call_on_mesh(self.mesh, run, self, token_ids, positions, mask, out=by_rows)
 
     @partial(jax.jit, static_argnames="taps")
     def _hidden_states(
@@ -244,6 +252,11 @@ class Decoder(nnx.Module):
         if limit and ids.shape[1] > limit:
             raise ValueError(f"token_ids has {ids.shape[1]} columns; dynamic RoPE ends at {limit}")
         return ids
+
+
+@partial(jax.jit, static_argnames="mesh")
+def _logits(head: Linear, normed: Array, mesh: Mesh | None) -> Array:
+    return shard_rows(head(normed, out_dtype=jnp.float32), mesh)
 
 
 def _block_mask(window: int | None, documents: Array | None, rows: int, length: int) -> Any:

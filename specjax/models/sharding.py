@@ -64,3 +64,15 @@ def use_mesh(mesh: Mesh | None) -> AbstractContextManager[Any]:
         if mesh is None or jax.sharding.get_abstract_mesh().manual_axes:
             return nullcontext()
         return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def call_on_mesh(mesh: Mesh | None, function: Callable[..., Any], *args: Any, out: Any) -> Any:
+    """Calls `function` with Auto axes, also from a caller's `jit` over Explicit ones.
+
+    There, `out(the caller's mesh)` gives the partition of the results.
+    """
+    ambient = jax.sharding.get_abstract_mesh()
+    if ambient.explicit_axes and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+        return jax.sharding.auto_axes(function, out_sharding=out(ambient))(*args)
+    with use_mesh(mesh):
+        return function(*args)

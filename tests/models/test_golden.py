@@ -1,24 +1,17 @@
 """Every family against the numbers of its reference implementation."""
 
-from functools import cache
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from flax import nnx
 
 from specjax.attention import RaggedBatch
 from specjax.checkpoints import load_model
+from tests.models.cases import CASES, assert_close, expected, golden_model, write_checkpoint
 from tests.support import TARGETS
 
-CASES = sorted(path.name for path in TARGETS.iterdir() if path.is_dir())
 PAGE_TABLE = np.array([[5, 2, 6], [1, 4, 3]], np.int32)
-
-
-@cache
-def golden(case):
-    model = load_model(TARGETS / case, dtype="float32")
-    return model, load_file(TARGETS / case / "expected.safetensors")
 
 
 @jax.jit
@@ -30,24 +23,84 @@ def read_chunk(model, token_ids, counts, starts, pools):
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_and_hidden_states(case):
-    model, expected = golden(case)
-    taps = range(model.config.num_layers + 1)
-    logits, hidden = jax.jit(lambda model, ids: model(ids, taps=taps))(model, expected["input_ids"])
-    np.testing.assert_allclose(logits, expected["logits"], atol=2e-4, rtol=0)
-    np.testing.assert_allclose(hidden, expected["hidden_states"], atol=2e-4, rtol=0)
+    model, wanted = golden_model(case), expected(case)
+    logits, hidden = model(wanted["input_ids"], taps=range(model.config.num_layers + 1))
+    assert logits.dtype == np.float32
+    assert_close(logits, wanted["logits"])
+    assert_close(hidden, wanted["hidden_states"])
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_ragged_chunks_over_the_cache(case):
-    model, expected = golden(case)
+    model, wanted = golden_model(case), expected(case)
     pools = jax.jit(lambda: model.init_cache(7, 8))()
+    assert len(pools) == (2 if case == "hunyuan_cla" else 3)
     starts = np.zeros(2, np.int32)
     for counts in np.int32([[13, 3], [1, 14], [10, 0], [0, 7]]):
         rows = np.repeat([0, 1], counts)
         columns = np.concatenate([np.arange(s, s + n) for s, n in zip(starts, counts)])
-        token_ids = np.pad(expected["input_ids"][rows, columns], (0, 16 - len(rows)))
+        token_ids = np.pad(wanted["input_ids"][rows, columns], (0, 16 - len(rows)))
         logits, hidden, pools = read_chunk(model, token_ids, counts, starts, pools)
-        for found, wanted in ((logits, expected["logits"]), (hidden, expected["hidden_states"][1])):
-            found = np.asarray(found)[: len(rows)]
-            np.testing.assert_allclose(found, wanted[rows, columns], atol=2e-4, rtol=0)
+        assert_close(np.asarray(logits)[: len(rows)], wanted["logits"][rows, columns])
+        assert_close(np.asarray(hidden)[: len(rows)], wanted["hidden_states"][1, rows, columns])
         starts = starts + counts
+
+
+def test_packed_documents_do_not_see_each_other():
+    wanted = expected("mistral")
+    token_ids = np.concatenate([wanted["input_ids"][0, :13], wanted["input_ids"][1, :11], [0, 0]])
+    positions, documents = np.r_[0:13, 0:11, 0:2], np.repeat([0, 1, -1], [13, 11, 2])
+    normed, _ = golden_model("mistral").hidden_states(
+        token_ids[None], positions=positions[None], mask=documents[None]
+    )
+    alone = np.concatenate([wanted["final_hidden"][0, :13], wanted["final_hidden"][1, :11]])
+    assert_close(np.asarray(normed)[0, :24], alone)
+
+
+def test_a_window_applies_only_to_its_layers(tmp_path):
+    kinds = ["full_attention", "sliding_attention", "full_attention"]
+    options = {"use_sliding_window": True, "sliding_window": 5, "layer_types": kinds}
+    model, wanted = load_model(write_checkpoint(tmp_path, "qwen3", **options)), expected("qwen3")
+    hidden = np.asarray(model.hidden_states(wanted["input_ids"], taps=(1, 2))[1])
+    assert_close(hidden[0], wanted["hidden_states"][1])
+    changed = np.abs(hidden[1] - wanted["hidden_states"][2]).max(axis=(0, 2)) > 1e-3
+    assert changed.tolist() == [False] * 5 + [True] * 19
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "dtype"),
+    [
+        ("llama_sharded_bf16", {}, "bfloat16"),
+        ("qwen3_yarn", {"dtype": jnp.float16}, "float16"),
+        ("hunyuan_v1_moe", {"dtype": "bfloat16", "quantize": "int8"}, "bfloat16"),
+    ],
+)
+def test_narrow_types_stay_near_float32(case, options, dtype):
+    model, wanted = load_model(TARGETS / case, **options), expected(case)
+    assert model.dtype == dtype
+    error = np.abs(np.asarray(model(wanted["input_ids"])) - wanted["logits"])
+    # The median, since rounding may send a token to another expert.
+    assert 0 < np.median(error) < 0.05 * wanted["logits"].std()
+
+
+def test_the_model_is_an_nnx_module():
+    wanted = expected("llama")
+    graph, parameters = nnx.split(golden_model("llama"), nnx.Param)
+    logits, _ = nnx.merge(graph, parameters)(wanted["input_ids"], taps=range(4))
+    assert_close(logits, wanted["logits"])
+
+
+@pytest.mark.parametrize(
+    ("token_ids", "taps", "message"),
+    [
+        ([1, 2], (), r"shape \(2,\)"),
+        ([[]], (), "pass integers"),
+        ([[0.5]], (), "float64"),
+        ([[1, 160]], (), "0 to 159"),
+        ([[-1]], (), "0 to 159"),
+        ([[1]], (4,), "from 0 to 3"),
+    ],
+)
+def test_bad_calls_are_refused(token_ids, taps, message):
+    with pytest.raises(ValueError, match=message):
+        golden_model("llama")(token_ids, taps=taps)
