@@ -1,0 +1,250 @@
+"""The settings of a training run, and the YAML file that holds them."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field
+
+MAX_CONFIG_BYTES = 2**20
+
+LossName = Literal["kl_div", "rkl", "jsd", "ce", "tv", "nla", "lk_hybrid"]
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, found {str(value).lower()}")
+    return value
+
+
+def _expanded(value: Any) -> Any:
+    if value == "":
+        raise ValueError("expected a name or a path, found an empty text")
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
+
+
+def _found(path: Any, info: pydantic.ValidationInfo) -> Any:
+    """An input beside the YAML file if there is one, and else the name as it was given."""
+    beside = (info.context or Path()) / path
+    return type(path)(beside.resolve()) if beside.exists() else path
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+ModelName = Annotated[str, BeforeValidator(_expanded), AfterValidator(_found)]
+
+
+class Section(pydantic.BaseModel):
+    """A group of settings that refuses unknown keys."""
+
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        given = cls._spelled_out({} if given is None else given)
+        if not isinstance(given, Mapping) or cls.model_config.get("extra") == "allow":
+            return given
+        for key in given:
+            if key not in cls.model_fields:
+                nearest, known = cls._nearest_key(str(key)), ", ".join(cls.model_fields)
+                raise ValueError(f"unknown key {key!r}; did you mean {nearest!r}? (known: {known})")
+        return given
+
+    @classmethod
+    def _nearest_key(cls, key: str) -> str:
+        """Looks in this section and in those right below it."""
+        paths = {
+            inner: f"{name}.{inner}"
+            for name, field in cls.model_fields.items()
+            for inner in getattr(field.annotation, "model_fields", ())
+        } | {name: name for name in cls.model_fields}
+        return paths[difflib.get_close_matches(key, paths, n=1, cutoff=0)[0]]
+
+    @classmethod
+    def _spelled_out(cls, given: Any) -> Any:
+        """A lone name stands for the section's first key."""
+        lone = isinstance(given, str | os.PathLike)
+        return {next(iter(cls.model_fields)): given} if lone else given
+
+
+class DrafterSettings(Section, extra="allow"):
+    """A new drafter of some `kind`, with that kind's options, or a published one to go on from."""
+
+    kind: Literal["eagle3", "multi_layer_eagle", "dflash", "dspark", "dflash2"] | None = None
+    start_from: ModelName | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @pydantic.model_validator(mode="after")
+    def _check_source(self) -> "DrafterSettings":
+        if self.kind is None and self.start_from is None:
+            raise ValueError(
+                "needs `kind` (eagle3, multi_layer_eagle, dflash, dspark or dflash2) or "
+                f"`start_from`, found only {list(self.options)}"
+            )
+        if self.start_from and self.options:
+            raise ValueError(f"`start_from` fixes the drafter's shape; remove {list(self.options)}")
+        return self
+
+
+class DataFile(Section):
+    """One JSON Lines file."""
+
+    path: Annotated[Path, BeforeValidator(_expanded), AfterValidator(_found)]
+    weight: Positive = 1.0
+    """How often an epoch goes through the file."""
+    max_rows: Count | None = None
+    """Read only this many rows from its start."""
+    answers: Count = 1
+    """How many answers the target writes to each prompt."""
+    regenerate: bool = False
+    """Have the target rewrite the last answer of each conversation."""
+
+
+class LossSettings(Section):
+    """The objective. A kind ignores the keys that belong to other kinds."""
+
+    terms: Annotated[
+        dict[LossName, Positive],
+        Field(min_length=1),
+        BeforeValidator(lambda terms: {terms: 1.0} if isinstance(terms, str) else terms),
+    ] = {"kl_div": 1.0}
+    ttt_steps: Count | None = None
+    """Steps of the training-time test; by default the drafter's depth."""
+    ttt_step_decay: Positive = 1.0
+    max_anchors: Count = 512
+    slot_weights: Literal["decay", "dpace"] = "decay"
+    gamma: Positive = 4.0
+    dpace_alpha: Share = 0.5
+    confidence_alpha: NonNegative = 1.0
+    selector_alpha: NonNegative = 1.0
+
+    @pydantic.model_validator(mode="after")
+    def _check_dpace(self) -> "LossSettings":
+        if self.slot_weights == "dpace" and list(self.terms) != ["ce"]:
+            raise ValueError(f"`slot_weights: dpace` needs `terms: ce`, found {list(self.terms)}")
+        return self
+
+
+class OptimizerSettings(Section):
+    """Muon takes the matrices and leaves vectors and look-up tables to AdamW."""
+
+    name: Literal["muon", "adamw"] = "muon"
+    learning_rate: Positive = 1e-3
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    warmup: Share = 0.02
+    """The share of the steps over which the rate rises."""
+    weight_decay: NonNegative = 0.1
+    clip: Positive = 1.0
+    """The largest global norm of a gradient."""
+
+
+class TrainConfig(Section):
+    """A training run. `docs/training.md` describes every key."""
+
+    target: ModelName
+    drafter: DrafterSettings
+    data: Annotated[
+        tuple[DataFile, ...],
+        BeforeValidator(lambda files: files if isinstance(files, list | tuple) else [files]),
+    ]
+    steps: Count
+    output: Annotated[Path, BeforeValidator(_expanded)]
+
+    sequence_length: Annotated[int, Field(ge=8, le=2**20)] = 2048
+    batch_size: Count | None = None
+    """Packed sequences per update; by default one for each data replica."""
+    dtype: Literal["bfloat16", "float32"] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    loss: LossSettings = LossSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    generation: dict[str, Any] = {}
+    """Sampling settings for the target's answers."""
+    chat_template_kwargs: dict[str, Any] = {}
+    held_out: Share = 0.02
+
+    eval_every: Count = 200
+    save_every: Count = 200
+    reuse_gib: NonNegative = 4.0
+    """Host memory that may keep the target's hidden states for later epochs."""
+    mesh: dict[str, int] | None = None
+    distributed: bool = False
+
+    @pydantic.field_validator("data")
+    @classmethod
+    def _check_data(cls, files: tuple[DataFile, ...]) -> tuple[DataFile, ...]:
+        if not files:
+            raise ValueError("expected at least one JSON Lines file, found none")
+        return files
+
+
+def read_config(source: TrainConfig | Mapping[str, Any] | str | os.PathLike[str]) -> TrainConfig:
+    """The checked settings from a YAML file or a mapping of the same keys."""
+    if isinstance(source, TrainConfig):
+        return source
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        return _validated(_read_yaml(path), str(path), path.parent)
+    return _validated(source, "config", Path())
+
+
+def _validated(settings: Any, name: str, folder: Path) -> TrainConfig:
+    if not isinstance(settings, Mapping):
+        raise ValueError(
+            f"{name}: expected the keys target, drafter, data, steps and output, "
+            f"found {settings!r:.60}"
+        )
+    try:
+        return TrainConfig.model_validate(settings, context=folder)
+    except pydantic.ValidationError as error:
+        raise ValueError(f"{name}: " + "; ".join(map(_describe, error.errors()[:5]))) from None
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"the key {key!r} is missing"
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
+    return f"{key}: {error['msg']}, found {error['input']!r:.60}"
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-3` as a number, as YAML 1.2 does, and refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                problem = f"the key {key.value!r} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def _read_yaml(path: Path) -> Any:
+    try:
+        if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
+            raise ValueError(f"{path} has {size:,} bytes; a config may have {MAX_CONFIG_BYTES:,}")
+        # Given bytes, PyYAML reads the byte-order mark itself.
+        with path.open("rb") as file:
+            return yaml.load(file, _Loader)
+    except OSError as error:
+        raise ValueError(f"cannot read the config {path}: {error.strerror}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid YAML in UTF-8: {error}") from None

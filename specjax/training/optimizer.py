@@ -1,0 +1,69 @@
+"""Muon or AdamW, with clipping and a schedule."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PyTree
+
+from specjax.training.config import OptimizerSettings
+
+_TABLES = ("codebook", "markov_w")
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+def learning_rate(settings: OptimizerSettings, steps: int) -> optax.Schedule:
+    peak, warmup = settings.learning_rate, int(settings.warmup * steps)
+    decay = {
+        "linear": optax.linear_schedule(peak, 0.0, steps - warmup),
+        "cosine": optax.cosine_decay_schedule(peak, steps - warmup),
+        "constant": optax.constant_schedule(peak),
+    }[settings.schedule]
+    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
+    return optax.join_schedules([rise, decay], [warmup])
+
+
+def create_optimizer(
+    settings: OptimizerSettings, steps: int, dtype: DTypeLike
+) -> optax.GradientTransformation:
+    """The optimizer of a run of `steps` updates. Muon's products run in `dtype`."""
+    direction = optax.scale_by_adam(b2=0.95)
+    if settings.name == "muon":
+        muon = optax.chain(
+            optax.trace(0.95, nesterov=True),
+            optax.stateless_with_tree_map(lambda update, _: orthogonalize(update, dtype)),
+        )
+        direction = optax.partition({True: muon, False: direction}, _is_matrix)
+    return optax.chain(
+        optax.clip_by_global_norm(settings.clip),
+        direction,
+        optax.add_decayed_weights(settings.weight_decay, _is_matrix),
+        optax.scale_by_learning_rate(learning_rate(settings, steps)),
+    )
+
+
+def orthogonalize(update: Float[Array, "m n"], dtype: DTypeLike) -> Float[Array, "m n"]:
+    """Muon's step: singular values near one, then scaled to the size of an AdamW update.
+
+    `optax.contrib.muon` iterates in the weights' float32, at twice the time or more.
+    """
+    if update.shape[0] > update.shape[1]:
+        return orthogonalize(update.T, dtype).T
+    first, third, fifth = _NEWTON_SCHULZ
+
+    def iterate(_: int, x: Array) -> Array:
+        gram = x @ x.T
+        return first * x + (third * gram + fifth * (gram @ gram)) @ x
+
+    start = (update / (jnp.linalg.norm(update) + 1e-12)).astype(dtype)
+    return (
+        jax.lax.fori_loop(0, 5, iterate, start).astype(update.dtype) * 0.2 * update.shape[1] ** 0.5
+    )
+
+
+def _is_matrix(weights: PyTree) -> PyTree:
+    def check(path: jax.tree_util.KeyPath, weight: Array) -> bool:
+        is_table = any(name in jax.tree_util.keystr(path) for name in _TABLES)
+        return weight.ndim == 2 and min(weight.shape) > 1 and not is_table
+
+    return jax.tree.map_with_path(check, weights)

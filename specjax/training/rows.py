@@ -1,0 +1,82 @@
+"""From a row of a data file to a document, or to a prompt that the target must answer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from specjax.checkpoints import Tokenizer
+from specjax.prompts import Prompt, Row, as_conversation, is_conversation
+from specjax.training.chat import chat_document
+from specjax.training.store import Document
+
+
+class RowEncoder:
+    """Encodes rows for one target. A fault raises `ValueError` with the row's file and line."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, template_kwargs: Mapping[str, Any]
+    ) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._template_kwargs = template_kwargs
+
+    def encode(self, row: Row, regenerate: bool = False) -> tuple[Document, bool]:
+        """The row's tokens, and whether they are a prompt that still needs its answer."""
+        tokenized = row.data.get("input_ids") is not None
+        prompt = [] if tokenized else row.prompt(keep_answer=not regenerate)
+        try:
+            if tokenized:
+                return self._tokenized(row.data), False
+            extras = dict(self._template_kwargs)
+            if isinstance(tools := row.data.get("tools"), list):
+                extras["tools"] = tools
+            if not regenerate and _has_answer(prompt):
+                return chat_document(self._text_tokenizer(), prompt, extras), False  # type: ignore[arg-type]
+            token_ids = self._checked_ids("prompt", self._prompt_ids(prompt, extras))
+            return Document(token_ids, np.zeros(len(token_ids), bool)), True
+        except ValueError as error:
+            raise ValueError(f"{row.where}: {error}") from None
+
+    def _tokenized(self, data: Mapping[str, Any]) -> Document:
+        token_ids, mask = self._checked_ids("input_ids", data["input_ids"]), data.get("loss_mask")
+        if not isinstance(mask, list) or mask.count(0) + mask.count(1) != len(mask):
+            raise ValueError(
+                f"`loss_mask` must be a list of 0 and 1 beside `input_ids`, found {mask!r:.60}; "
+                "for the target to answer these ids, name them `prompt`"
+            )
+        if len(mask) != len(token_ids):
+            raise ValueError(
+                f"`loss_mask` has {len(mask)} entries and `input_ids` {len(token_ids)}; "
+                "they must match"
+            )
+        return Document(token_ids, np.array(mask, bool))
+
+    def _prompt_ids(self, prompt: Prompt, extras: Mapping[str, Any]) -> Any:
+        if not isinstance(prompt, str) and not is_conversation(prompt):
+            return prompt
+        tokenizer = self._text_tokenizer()
+        if isinstance(prompt, str) and not tokenizer.has_chat_template:
+            return tokenizer.encode(prompt)
+        return tokenizer.encode_chat(as_conversation(prompt), **extras)
+
+    def _text_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValueError(
+                "the row is text, but the target has no tokenizer.json; "
+                "give `input_ids` with `loss_mask`, or token ids as `prompt`"
+            )
+        return self._tokenizer
+
+    def _checked_ids(self, name: str, ids: Any) -> np.ndarray:
+        if not isinstance(ids, list) or set(map(type, ids)) != {int}:
+            raise ValueError(f"`{name}` must be a list of integers, found {ids!r:.60}")
+        if not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            raise ValueError(
+                f"`{name}` has ids from {min(ids)} to {max(ids)}; "
+                f"the target's vocabulary is 0 to {self._vocab_size - 1}"
+            )
+        return np.array(ids, np.int32)
+
+
+def _has_answer(prompt: Any) -> bool:
+    return is_conversation(prompt) and any(message["role"] == "assistant" for message in prompt)

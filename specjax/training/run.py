@@ -1,0 +1,162 @@
+"""`train`: from a config to an exported and measured drafter."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from specjax.checkpoints import Checkpoint, load_model
+from specjax.decoding import load
+from specjax.drafters import load_drafter
+from specjax.drafters.learned import DraftNetwork, save_network, serve_command
+from specjax.models import Decoder
+from specjax.models.sharding import axes_size, model_axes, use_mesh
+from specjax.sampling import SamplingParams
+from specjax.training.config import TrainConfig, read_config
+from specjax.training.data import file_digest, prepare_corpus
+from specjax.training.loop import Loop
+from specjax.training.networks import plan_network
+from specjax.training.objectives import create_objective
+from specjax.training.optimizer import create_optimizer
+from specjax.training.packing import Corpus
+from specjax.training.report import say
+from specjax.training.run_folder import claim, wait_for_all
+from specjax.training.trainer import Trainer, replica_count
+
+# These may change when a run resumes. With more `steps`, the schedule stretches.
+_FREE_KEYS = {"steps", "output", "eval_every", "save_every", "reuse_gib", "mesh", "distributed"}
+_MEASURED_PROMPTS, _MEASURED_TOKENS = 16, 128
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    """A finished run. `specjax.load(target, drafter=result.output)` uses its drafter."""
+
+    output: Path
+    steps: int
+    metrics: dict[str, float]
+    """The last evaluation, on held-out rows if the data could spare any."""
+    tokens_per_step: float
+    """What the engine reached with one greedy chain on some of those rows' prompts."""
+
+
+def train(
+    config: TrainConfig | Mapping[str, Any] | str | os.PathLike[str], *, mesh: Mesh | None = None
+) -> TrainResult:
+    """Trains a drafter, or resumes its training, and exports it to the config's `output`.
+
+    Args:
+        config: A YAML file, a mapping of the same keys, or a `TrainConfig`. The keys `target`,
+            `drafter`, `data`, `steps` and `output` suffice.
+        mesh: Devices to train on, in place of the config's `mesh`.
+
+    Raises:
+        ValueError: For a bad setting or row, or an `output` that holds something else.
+        FloatingPointError: If the loss stops being finite. The last checkpoint stays.
+    """
+    config = read_config(config)
+    if config.distributed and not jax.distributed.is_initialized():
+        jax.distributed.initialize()
+    mesh = mesh or _create_mesh(config.mesh)
+    digests = [file_digest(file.path) for file in config.data]
+    with claim(config.output, _identity(config, digests, mesh)):
+        target = _load_target(config, mesh)
+        batch_size = _batch_size(config, target)
+        create_network = plan_network(config, target)
+        corpus = prepare_corpus(config, digests, target)
+        with use_mesh(target.mesh):
+            network, metrics = _fit(config, create_network(corpus), target, corpus, batch_size)
+            save_network(network, target, config.output)
+        wait_for_all("exported")
+        depth = network.config.chain_length
+        command = serve_command(network.config, config.target, config.output.resolve())
+        del network
+        tokens_per_step = _measure(config.output, target, corpus, depth)
+    say(f"The engine makes {tokens_per_step:.2f} tokens per step with chains of {depth}.")
+    say(f"Use it:   specjax.load({config.target!r}, drafter={str(config.output.resolve())!r})")
+    if command:
+        say(f"Serve it: {command}")
+    return TrainResult(config.output, config.steps, metrics, tokens_per_step)
+
+
+def _fit(
+    config: TrainConfig, network: DraftNetwork, target: Decoder, corpus: Corpus, batch_size: int
+) -> tuple[DraftNetwork, dict[str, float]]:
+    epochs = config.steps * batch_size / corpus.epoch_length
+    say(f"{corpus}; {config.steps:,} steps of {batch_size} make {epochs:.3g} epochs.")
+    # A host holds only its own part of the states, and one epoch has no use for them.
+    reuses = jax.process_count() == 1 and config.steps * batch_size > corpus.num_packs
+    trainer = Trainer(
+        network,
+        target,
+        corpus,
+        create_objective(config.loss, network.config),
+        create_optimizer(config.optimizer, config.steps, target.dtype),
+        reuse_bytes=int(config.reuse_gib * 2**30) if reuses else 0,
+    )
+    metrics = Loop(config, trainer, corpus, batch_size).run()
+    return trainer.network, metrics
+
+
+def _identity(config: TrainConfig, digests: list[str], mesh: Mesh | None) -> dict[str, Any]:
+    """What makes two runs the same. A data file counts by its content, wherever it lies."""
+    settings = config.model_dump(mode="json", exclude=_FREE_KEYS)
+    for file, digest in zip(settings["data"], digests):
+        file["path"] = f"sha256:{digest}"
+    if config.drafter.start_from:
+        # Loaded weights order their rows by the devices of the model axis.
+        settings["mesh.model"] = axes_size(mesh, model_axes(mesh))
+    return settings
+
+
+def _load_target(config: TrainConfig, mesh: Mesh | None) -> Decoder:
+    checkpoint = Checkpoint(config.target)
+    # Gradients underflow in float16.
+    is_half = "float16" in (checkpoint.config.get("dtype"), checkpoint.config.get("torch_dtype"))
+    return load_model(
+        checkpoint, dtype=config.dtype or ("bfloat16" if is_half else None), mesh=mesh
+    )
+
+
+def _create_mesh(sizes: Mapping[str, int] | None) -> Mesh | None:
+    devices = jax.device_count()
+    if not sizes:
+        return jax.make_mesh((devices,), ("data",)) if jax.process_count() > 1 else None
+    known = math.prod(size for size in sizes.values() if size > 0)
+    shape = [devices // known if size == -1 else size for size in sizes.values()]
+    if min(shape) < 1 or math.prod(shape) > devices:
+        raise ValueError(
+            f"mesh is {dict(sizes)}, and there are {devices} devices; give positive sizes whose "
+            "product is at most that, and -1 for at most one axis that takes the rest"
+        )
+    return jax.make_mesh(tuple(shape), tuple(sizes))
+
+
+def _batch_size(config: TrainConfig, target: Decoder) -> int:
+    replicas = replica_count(target)
+    if config.batch_size and config.batch_size % replicas:
+        raise ValueError(
+            f"batch_size is {config.batch_size}; it must be a multiple of the mesh's {replicas} "
+            "data replicas"
+        )
+    return config.batch_size or replicas
+
+
+def _measure(output: Path, target: Decoder, corpus: Corpus, depth: int) -> float:
+    """Tokens per step of the exported files, loaded as a user would load them."""
+    members = [member for pack in corpus.evaluation_packs() for member in pack]
+    chosen = members[:: -(-len(members) // _MEASURED_PROMPTS)]
+    prompts, params = [], []
+    for token_ids, loss_mask in (corpus.document(*member) for member in chosen):
+        prompts.append(token_ids[: max(1, loss_mask.argmax())].tolist())
+        new_tokens = min(_MEASURED_TOKENS, len(token_ids) - len(prompts[-1]))
+        params.append(SamplingParams(temperature=0, max_new_tokens=new_tokens))
+    drafter = load_drafter(output, depth=depth, top_k=1)
+    engine = load(target, drafter, draft_tokens=depth, batch_size=len(prompts))
+    lengths = [n for c in engine.generate(prompts, params=params) for n in c.stats.accepted_lengths]
+    return sum(lengths) / max(len(lengths), 1)

@@ -1,0 +1,160 @@
+"""The compiled programs of training, and the state that they update."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, PyTree
+
+from specjax.drafters.learned import DraftNetwork
+from specjax.models import Decoder
+from specjax.models.sharding import axes_size, data_axes
+from specjax.training.metrics import Metrics
+from specjax.training.objectives import Batch, Objective
+from specjax.training.packing import Corpus, Pack
+from specjax.training.teacher import StateCache, TargetStates, Teacher
+
+
+class TrainState(NamedTuple):
+    weights: nnx.State
+    optimizer: optax.OptState
+
+
+class Frozen(NamedTuple):
+    """All that a pass reads and no update changes."""
+
+    teacher: Teacher
+    graph: nnx.GraphDef
+    buffers: nnx.State
+
+
+def _loss(
+    objective: Objective, weights: nnx.State, frozen: Frozen, batch: Batch, states: TargetStates
+) -> tuple[Float[Array, ""], Metrics]:
+    network = nnx.merge(frozen.graph, weights, frozen.buffers)
+    loss, metrics = objective.loss(network, frozen.teacher, batch, states)
+    # A pass's loss is its share of the update's, and so is its count.
+    share = batch.slots.mask.sum() / jnp.maximum(batch.totals.sum(), 1)
+    return loss, {"loss": jnp.stack([loss, share])} | metrics
+
+
+class Programs:
+    """`accumulate` and `update` make a step. They keep each array in the sharding it came in."""
+
+    def __init__(
+        self, objective: Objective, optimizer: optax.GradientTransformation, weights: nnx.State
+    ) -> None:
+        placement = jax.tree.map(lambda leaf: leaf.sharding, weights)
+        first = jax.tree.leaves(placement)[0]
+        replicated = (
+            first.update(spec=PartitionSpec()) if isinstance(first, NamedSharding) else first
+        )
+        moments = optax.tree_map_params(
+            optimizer,
+            lambda leaf, sharding: leaf if isinstance(leaf, optax.MaskedNode) else sharding,
+            jax.eval_shape(optimizer.init, weights),
+            placement,
+            transform_non_params=lambda _: replicated,
+            is_leaf=lambda leaf: isinstance(leaf, optax.MaskedNode),
+        )
+        state_placement = TrainState(placement, moments)
+
+        @functools.partial(jax.jit, out_shardings=(moments, placement))
+        def start(weights: nnx.State) -> tuple[optax.OptState, nnx.State]:
+            return optimizer.init(weights), optax.tree.zeros_like(weights)
+
+        @functools.partial(jax.jit, donate_argnums=0, out_shardings=(placement, replicated))
+        def accumulate(gradient: nnx.State, *inputs: Any) -> tuple[nnx.State, Metrics]:
+            part, metrics = jax.grad(_loss, argnums=1, has_aux=True)(objective, *inputs)
+            return optax.tree.add(gradient, part), metrics
+
+        @functools.partial(
+            jax.jit, donate_argnums=(0, 1), out_shardings=(state_placement, placement, replicated)
+        )
+        def update(state: TrainState, gradient: nnx.State) -> tuple[TrainState, nnx.State, Array]:
+            change, moments = optimizer.update(gradient, state.optimizer, state.weights)
+            state = TrainState(optax.apply_updates(state.weights, change), moments)
+            return state, optax.tree.zeros_like(gradient), optax.tree.norm(gradient)
+
+        self.start, self.accumulate, self.update = start, accumulate, update
+        self.evaluate = jax.jit(
+            lambda *inputs: _loss(objective, *inputs)[1], out_shardings=replicated
+        )
+
+
+class Trainer:
+    """A drafter in training. A step is `accumulate` over its sequences, then `update`."""
+
+    def __init__(
+        self,
+        network: DraftNetwork,
+        target: Decoder,
+        corpus: Corpus,
+        objective: Objective,
+        optimizer: optax.GradientTransformation,
+        reuse_bytes: int,
+    ) -> None:
+        graph, weights, buffers = nnx.split(network, nnx.Param, ...)
+        self._frozen = Frozen(Teacher.of(target, network.draft_token_ids), graph, buffers)
+        self._corpus, self._objective = corpus, objective
+        self._states = StateCache(target, network.config.taps, reuse_bytes)
+        self._programs = Programs(objective, optimizer, weights)
+        moments, self._gradient = self._programs.start(weights)
+        self.state = TrainState(weights, moments)
+
+    @property
+    def network(self) -> DraftNetwork:
+        return nnx.merge(self._frozen.graph, self.state.weights, self._frozen.buffers)
+
+    def accumulate(self, packs: Sequence[Pack], rng: np.random.Generator) -> Metrics:
+        """Adds the gradient of the mean loss over `packs`."""
+        results = []
+        for batch, states in self._passes(packs, rng):
+            self._gradient, metrics = self._programs.accumulate(
+                self._gradient, self.state.weights, self._frozen, batch, states
+            )
+            results.append(metrics)
+        return _pooled(results)
+
+    def update(self) -> float:
+        """Applies the gradient, and returns its norm before clipping."""
+        self.state, self._gradient, norm = self._programs.update(self.state, self._gradient)
+        return float(norm)
+
+    def evaluate(self, packs: Sequence[Pack], rng: np.random.Generator) -> Metrics:
+        evaluate = functools.partial(self._programs.evaluate, self.state.weights, self._frozen)
+        return _pooled([evaluate(*inputs) for inputs in self._passes(packs, rng)])
+
+    def _passes(
+        self, packs: Sequence[Pack], rng: np.random.Generator
+    ) -> Iterator[tuple[Batch, TargetStates]]:
+        """The packs, one to each data replica at a time. Empty ones fill up the last pass."""
+        replicas = replica_count(self._frozen.teacher.model)
+        packs = [*packs, *[()] * (-len(packs) % replicas)]
+        sequences = [self._corpus.read(members) for members in packs]
+        slots = [self._objective.choose_slots(sequence, rng) for sequence in sequences]
+        totals = np.sum([chosen.mask.sum(axis=0) for chosen in slots], axis=0, dtype=np.float32)
+        for start in range(0, len(packs), replicas):
+            rows = slice(start, start + replicas)
+            batch = Batch(self._stacked(sequences[rows]), self._stacked(slots[rows]), totals)
+            yield batch, self._states.states(packs[rows], batch.packed)
+
+    def _stacked(self, rows: Sequence[PyTree]) -> PyTree:
+        mesh = self._frozen.teacher.model.mesh
+        sharding = mesh and NamedSharding(mesh, PartitionSpec(data_axes(mesh)))
+        return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *rows), sharding)
+
+
+def _pooled(results: Sequence[Metrics]) -> Metrics:
+    return jax.tree.map(lambda *pairs: np.sum(pairs, axis=0), *jax.device_get(results))
+
+
+def replica_count(target: Decoder) -> int:
+    """How many sequences one pass takes."""
+    return axes_size(target.mesh, data_axes(target.mesh))

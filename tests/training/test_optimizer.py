@@ -1,0 +1,37 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from specjax.training.config import OptimizerSettings
+from specjax.training.optimizer import create_optimizer, learning_rate
+
+
+@pytest.mark.parametrize(
+    ("schedule", "at_70"), [("linear", 1 / 3), ("cosine", 0.25), ("constant", 1)]
+)
+def test_schedules_rise_and_fall(schedule, at_70):
+    rate = learning_rate(OptimizerSettings(learning_rate=1, schedule=schedule, warmup=0.1), 100)
+    assert 0 < rate(0) < rate(5) < rate(10) == 1
+    assert rate(70) == pytest.approx(at_70, abs=1e-6)
+
+
+def first_change(optimizer, weights, gradient):
+    return jax.jit(lambda: optimizer.update(gradient, optimizer.init(weights), weights)[0])()
+
+
+def test_muon_is_optax_muon_on_matrices_and_adam_on_the_rest():
+    rng = np.random.default_rng(0)
+    shapes = {"tall": (12, 8), "wide": (4, 9), "norm": (8,), "markov_w1": (12, 4)}
+    weights, gradient = (
+        {name: jnp.asarray(rng.normal(size=shape)) for name, shape in shapes.items()} for _ in "ab"
+    )
+    settings = OptimizerSettings(learning_rate=0.01, weight_decay=0.1, warmup=0)
+    ours = first_change(create_optimizer(settings, 10, jnp.float32), weights, gradient)
+    muon = optax.contrib.muon(0.01, weight_decay=0.1, consistent_rms=0.2)
+    theirs = first_change(muon, weights, gradient)
+    for name in ("tall", "wide"):
+        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6)
+    for name in ("norm", "markov_w1"):
+        np.testing.assert_allclose(ours[name], -0.01 * np.sign(gradient[name]), atol=1e-6)
