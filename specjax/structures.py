@@ -210,7 +210,7 @@ def _runs_ending_at(
 ) -> tuple[Int[Array, " size"], Bool[Array, " size"]]:
     """Runs of consecutive indices side by side, padded with 0, and which entries are real."""
     flat = jnp.arange(size, dtype=jnp.int32)
-    run = jnp.sum(flat[:, None] >= cu_lengths, axis=-1)
+    run = jnp.searchsorted(cu_lengths, flat, side="right", method="scan_unrolled")
     real = run < cu_lengths.size
     # A request with no token in this pass still gets a row, which must be in range.
     return jnp.where(real, jnp.maximum(flat + (ends - cu_lengths)[run], 0), 0), real

@@ -20,8 +20,11 @@ class Stream(enum.IntEnum):
 
 def fold(key: UInt32[Array, "... 2"], data: ArrayLike) -> UInt32[Array, "... 2"]:
     """A new key for each value of `data`, which broadcasts against the key's leading axes."""
-    first = key[..., 0] ^ _scramble(key[..., 1] + _unsigned(data))
-    return jnp.stack([first, key[..., 1] + _scramble(first)], axis=-1)
+    left, right = key[..., 0], key[..., 1] + _unsigned(data)
+    # A Feistel network. Its constants keep any round from cancelling against those of `uniform`.
+    for constant in (0x9E3779B9, 0x7F4A7C15, 0xF39CC060, 0x5CEDC834):
+        left, right = right, left ^ _scramble(right + np.uint32(constant))
+    return jnp.stack([left, right], axis=-1)
 
 
 def uniform(key: UInt32[Array, "... 2"], index: ArrayLike) -> Float[Array, "..."]:
