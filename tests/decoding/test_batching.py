@@ -1,0 +1,237 @@
+"""Whatever shares a call or came before it, a request gets the result of its run alone."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import specjax
+from specjax import SamplingParams
+from specjax.decoding import planner
+from specjax.decoding.replica import Replica
+from specjax.decoding.runner import Runner
+from tests.support import TARGETS
+
+PAGE_BYTES = 64 * 3 * 2 * 2 * 8 * 4
+TEXT = np.random.default_rng(0).integers(160, size=400).tolist()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return specjax.load_model(TARGETS / "llama")
+
+
+@pytest.fixture(scope="module")
+def alone(model):
+    engine = specjax.load(model, None, max_length=320)
+
+    def run(prompt, params):
+        engine.reset()
+        return engine.generate([prompt], params=params)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def tight(model):
+    """Four seats, but pages for little more than one long request."""
+    return specjax.load(
+        model, max_length=320, batch_size=4, cache_bytes=7 * PAGE_BYTES, draft_tokens=5
+    )
+
+
+@pytest.fixture(scope="module")
+def adaptive(model):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planner, "UNTIMED_MODEL_BYTES", 0)
+        engine = specjax.load(model, [model, "lookup"], max_length=320, batch_size=4)
+        engine.generate([[1], [2]], max_new_tokens=2)
+    return engine
+
+
+def assert_same(answers, expected):
+    assert [a.token_ids for a in answers] == [e.token_ids for e in expected]
+    for answer, wanted in zip(answers, expected):
+        assert answer.finish_reason == wanted.finish_reason
+        assert answer.logprobs == pytest.approx(wanted.logprobs, abs=2e-4)
+        assert answer.prompt_logprobs == pytest.approx(wanted.prompt_logprobs, abs=2e-4)
+        assert answer.top_logprobs == (
+            wanted.top_logprobs and [pytest.approx(top, abs=2e-4) for top in wanted.top_logprobs]
+        )
+
+
+def assert_all_pages_free(engine):
+    assert all(pool.available == pool.num_pages for pool in engine._runner.pools)
+
+
+@pytest.fixture
+def prompt_tokens_read(monkeypatch):
+    counts, hand_out = [], Replica.hand_out
+
+    def counting(self, rows, outcome):
+        counts.append(int(rows.reads[~rows.decoding].sum()))
+        hand_out(self, rows, outcome)
+
+    monkeypatch.setattr(Replica, "hand_out", counting)
+    return counts
+
+
+prompts = st.builds(
+    lambda shared, own: TEXT[:shared] + own,
+    st.sampled_from([0, 5, 63, 64, 65, 128, 200]),
+    st.lists(st.integers(0, 159), min_size=1, max_size=40),
+)
+settings = st.builds(
+    SamplingParams,
+    max_new_tokens=st.sampled_from([1, 7, 40, 79]),
+    temperature=st.sampled_from([0, 0.7, 1.3]),
+    top_p=st.sampled_from([None, 0.8]),
+    top_k=st.sampled_from([None, 5]),
+    repetition_penalty=st.sampled_from([None, 1.3]),
+    seed=st.integers(0, 99),
+    n=st.integers(1, 3),
+    stop_token_ids=st.sampled_from([(), (63,)]),
+    logprobs=st.sampled_from([None, 3]),
+    prompt_logprobs=st.booleans(),
+)
+
+
+@pytest.mark.parametrize("name", ["tight", "adaptive"])
+@given(mix=st.lists(st.tuples(prompts, settings), min_size=3, max_size=8))
+def test_any_mix_gives_each_request_its_run_alone(request, alone, name, mix):
+    engine = request.getfixturevalue(name)
+    answers = engine.generate([prompt for prompt, _ in mix], params=[params for _, params in mix])
+    assert_same(answers, [answer for prompt, params in mix for answer in alone(prompt, params)])
+    assert_all_pages_free(engine)
+
+
+def test_requests_that_outgrow_the_cache_wait_and_none_fails(tight, alone, prompt_tokens_read):
+    params = SamplingParams(max_new_tokens=200, seed=3, ignore_eos=True, logprobs=1)
+    prompts = [[1], [2], [3], [4]]
+    answers = tight.generate(prompts, params=[params] * 4)
+    assert sum(prompt_tokens_read) > 4, "no request was evicted"
+    assert_same(answers, [alone(prompt, params)[0] for prompt in prompts])
+    assert all(sum(answer.stats.accepted_lengths) == 199 for answer in answers)
+
+
+def test_chunked_prompt_logprobs_equal_one_pass(model, tight):
+    prompts = [TEXT[i : i + length] for i, length in enumerate((1, 127, 128, 129, 257))]
+    answers = tight.generate(prompts, max_new_tokens=1, prompt_logprobs=True)
+    padded = np.array([prompt + [0] * (257 - len(prompt)) for prompt in prompts])
+    logprobs = np.asarray(jax.nn.log_softmax(model(padded)))
+    for row, (prompt, answer) in enumerate(zip(prompts, answers)):
+        expected = logprobs[row, np.arange(len(prompt) - 1), prompt[1:]]
+        assert answer.prompt_logprobs == pytest.approx([None, *expected], abs=2e-4)
+
+
+def test_samples_share_a_prefill_and_a_next_turn_reuses_the_cache(adaptive, prompt_tokens_read):
+    adaptive.reset()
+    answers = adaptive.generate([TEXT[:100]], n=4, max_new_tokens=20, seed=0, ignore_eos=True)
+    assert sum(prompt_tokens_read) == 100 + 3
+    prompt_tokens_read.clear()
+    turn = TEXT[:100] + answers[2].token_ids + [7] * 10
+    adaptive.generate([turn], n=2, max_new_tokens=2)
+    assert sum(prompt_tokens_read) == 12 + 1
+
+
+def test_all_pages_return_after_many_requests(tight):
+    answers = tight.generate([TEXT[i : i + 30] for i in range(100)], max_new_tokens=8)
+    assert [answer.prompt_token_ids for answer in answers] == [TEXT[i : i + 30] for i in range(100)]
+    assert_all_pages_free(tight)
+
+
+def test_a_paused_call_gives_way_and_goes_on(tight, alone):
+    params = [SamplingParams(max_new_tokens=n, seed=n, ignore_eos=True) for n in (2, 90, 91)]
+    paused = tight.completions([TEXT[:20]] * 3, params=params)
+    first = next(paused)
+    tight.generate([TEXT[100:300]] * 4, max_new_tokens=30)
+    assert_all_pages_free(tight)
+    answers = [answer for _, answer in sorted([first, *paused], key=lambda pair: pair[0])]
+    assert_same(answers, [alone(TEXT[:20], each)[0] for each in params])
+
+
+def test_an_abandoned_call_returns_its_pages(tight):
+    params = [SamplingParams(max_new_tokens=n, ignore_eos=True) for n in (2, 200)]
+    abandoned = tight.completions([[1], [2]], params=params)
+    next(abandoned)
+    assert tight._runner.pools[0].available < 7
+    del abandoned
+    assert_all_pages_free(tight)
+
+
+@pytest.mark.parametrize(("owner", "method"), [(jax.stages.Compiled, "__call__"), (Runner, "seat")])
+def test_the_engine_goes_on_after_an_interrupt(tight, monkeypatch, owner, method):
+    call = {"prompts": [TEXT[:70], TEXT[5:9], TEXT[9:30]], "max_new_tokens": 20}
+    expected, original, calls = tight.generate(**call), getattr(owner, method), []
+
+    def interrupted(*args):
+        result = original(*args)
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            tight.generate(**call)
+    assert_all_pages_free(tight)
+    assert tight.generate(**call) == expected
+
+
+def test_threads_take_turns(tight):
+    barrier = threading.Barrier(3)
+
+    def run(seed):
+        return tight.generate([TEXT[seed : seed + 40]], n=3, seed=seed, max_new_tokens=30)
+
+    def run_together(seed):
+        barrier.wait()
+        return run(seed)
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(run_together, range(3))) == [run(seed) for seed in range(3)]
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, seconds, **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_other_lengths_and_settings_compile_nothing(adaptive, compilations):
+    adaptive.generate([TEXT[:9], TEXT[:3]], max_new_tokens=9)
+    compilations.clear()
+    options = {"top_p": 0.9, "top_k": 7, "min_p": 0.1, "logit_bias": {3: 1}, "logprobs": 5}
+    adaptive.generate([TEXT[:200], TEXT[9:50], [1]], frequency_penalty=0.3, **options)
+    adaptive.generate([TEXT[:30]], n=4, prompt_logprobs=True, max_new_tokens=50, min_new_tokens=3)
+    assert not compilations
+
+
+def test_new_weights_compile_nothing_and_drop_cached_prefixes(model, tight, compilations):
+    call = {"prompts": [TEXT[:150], TEXT[:9]], "max_new_tokens": 12, "logprobs": 0}
+    before = tight.generate(**call)
+    values = np.random.default_rng(1).normal(size=(16, 32)).astype(np.float32)
+    try:
+        tight.update_weights([("model.layers.0.self_attn.v_proj.weight", values)])
+        compilations.clear()
+        after = tight.generate(**call)
+        tight.release_cache()
+        assert tight._runner._state is None
+        assert_same(after, tight.generate(**call))
+        assert not compilations
+        assert after[0].token_ids != before[0].token_ids
+    finally:
+        tight.update_weights(model)
+    assert_same(tight.generate(**call), before)

@@ -1,0 +1,53 @@
+import pytest
+from safetensors.numpy import load_file
+
+import specjax
+from tests.support import TARGETS
+
+CASES = sorted(path.name for path in TARGETS.iterdir())
+OTHER = TARGETS / "qwen2"  # A bad drafter for all but itself.
+DRAFTERS = {
+    "plain": lambda target: None,
+    "lookup": lambda target: "lookup",
+    "other model": lambda target: OTHER,
+    "own tree": lambda target: specjax.load_drafter(target, depth=4, top_k=2),
+}
+# Trees meet windows, experts and shared caches; the other pairs are slow tests.
+QUICK = {
+    ("llama3_rope", "lookup"),
+    ("llama_sharded_bf16", "other model"),
+    ("mistral", "own tree"),
+    ("qwen3_moe", "lookup"),
+    ("hunyuan_cla", "lookup"),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "drafter"),
+    [
+        pytest.param(case, name, marks=() if (case, name) in QUICK else pytest.mark.slow)
+        for case in CASES
+        for name in DRAFTERS
+    ],
+)
+def test_greedy_tokens(case, drafter):
+    target = TARGETS / case
+    expected = load_file(target / "expected.safetensors")
+    engine = specjax.load(target, DRAFTERS[drafter](target), dtype="float32", draft_tokens=11)
+    answers = engine.generate(expected["input_ids"], max_new_tokens=24, temperature=0)
+    assert [answer.token_ids for answer in answers] == expected["greedy"].tolist()
+    if drafter == "own tree":
+        assert min(answer.stats.tokens_per_step for answer in answers) >= 2
+
+
+@pytest.mark.parametrize("attention", ["xla", "pallas_gpu", "pallas_tpu"])
+def test_engine_runs_through_each_kernel(attention):
+    """The first tokens of this prompt are far from ties, so bf16 gives float32's."""
+    expected = load_file(TARGETS / "llama/expected.safetensors")
+    engine = specjax.load(
+        TARGETS / "llama", dtype="bfloat16", attention=attention, draft_tokens=7, max_length=64
+    )
+    [answer] = engine.generate([expected["input_ids"][1]], max_new_tokens=5)
+    assert answer.token_ids == expected["greedy"][1, :5].tolist()
+    assert answer.stats.steps < 4
+    assert engine._runner._state.cache[0].implementation == attention
