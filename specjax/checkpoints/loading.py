@@ -17,6 +17,7 @@ from specjax.checkpoints.layouts import SeparateTensors
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.models import Decoder, ModelConfig, ModelInfo, Placement
 from specjax.models.decoder import EMBEDDING, HEAD
+from specjax.models.fields import MAX_LAYERS, Fields
 from specjax.models.sharding import auto_mesh
 from specjax.models.specs import weight_specs
 from specjax.models.weights import Module, Progress, fill_weights
@@ -57,8 +58,9 @@ def load_model(
     if config.tie_word_embeddings and _has_own_head(tensors):
         config = replace(config, tie_word_embeddings=False)
     blueprint = Decoder(config, placement, _read_info(checkpoint))
+    ignore = {HEAD, *_prediction_modules(checkpoint, config, tensors)}
     return load_weights(
-        blueprint, tensors, placement, source=checkpoint.name, ignore={HEAD}, progress=progress
+        blueprint, tensors, placement, source=checkpoint.name, ignore=ignore, progress=progress
     )
 
 
@@ -188,6 +190,15 @@ def _has_own_head(tensors: Mapping[str, np.ndarray]) -> bool:
         not np.array_equal(head[start : start + 1024], embedding[start : start + 1024])
         for start in range(0, len(head), 1024)
     )
+
+
+def _prediction_modules(
+    checkpoint: Checkpoint, config: ModelConfig, names: Collection[str]
+) -> list[str]:
+    """The tensors of multi-token prediction, which follow the layers and belong to a drafter."""
+    count = Fields(checkpoint.config).size("num_nextn_predict_layers", 0, least=0, most=MAX_LAYERS)
+    prefixes = tuple(f"model.layers.{config.num_layers + k}." for k in range(count))
+    return [name for name in names if name.startswith(prefixes)]
 
 
 def _some(names: list[str]) -> str:

@@ -22,7 +22,7 @@ def takes(dtype: jnp.dtype, outputs: int, inputs: int) -> bool:
     return dtype.name in ("bfloat16", "float32") and fits and outputs % _LANES == 0
 
 
-def product(tiles: Tiles, weight: Array, interpret: Any = False) -> Float[Array, "tiles tile out"]:
+def product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
     """Each live tile times its group's matrix. A group's tiles share one read of each block."""
     count, tile, inputs = tiles.rows.shape
     outputs, dtype = weight.shape[1], tiles.rows.dtype
@@ -55,6 +55,5 @@ def product(tiles: Tiles, weight: Array, interpret: Any = False) -> Float[Array,
         jax.ShapeDtypeStruct((count, tile, outputs), jnp.float32),
         grid_spec=grid,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
-        interpret=interpret,
         name="grouped_product",
     )(tiles.groups, tiles.rows, weight)

@@ -65,10 +65,12 @@ class DecoderLayer(nnx.Module):
         self.owns_kv = layer.owns_kv
 
     def finish(
-        self, x: Float[Array, "*tokens hidden"], attended: Heads
+        self, x: Float[Array, "*tokens hidden"], attended: Heads, mesh: Mesh | None = None
     ) -> Float[Array, "*tokens hidden"]:
         """All that follows attention, with `x` as the residual stream."""
         x = self.self_attn.output(attended, residual=x)
+        if isinstance(self.mlp, MixtureOfExperts):
+            return self.mlp(self.post_attention_layernorm(x), residual=x, mesh=mesh)
         return self.mlp(x, norm=self.post_attention_layernorm, residual=x)
 
     @jax.jit
@@ -81,7 +83,7 @@ class DecoderLayer(nnx.Module):
             cache = cache.write(batch, k, v)
         else:
             q = self.self_attn.query(x, angles, norm=self.input_layernorm)
-        return self.finish(x, cache.attend(q, batch)), cache
+        return self.finish(x, cache.attend(q, batch), cache.mesh), cache
 
     @partial(jax.jit, static_argnames="mesh")
     def __call__(
@@ -98,7 +100,7 @@ class DecoderLayer(nnx.Module):
         else:
             q, *kv = self.self_attn.query(x, angles, norm=self.input_layernorm), *shared_kv
         attended = attention.flash_attention(q, *kv, mask=mask, mesh=mesh)
-        return shard_rows(self.finish(x, attended), mesh), tuple(kv)
+        return shard_rows(self.finish(x, attended, mesh), mesh), tuple(kv)
 
 
 class Decoder(nnx.Module):

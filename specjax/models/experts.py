@@ -1,22 +1,20 @@
 """A mixture of experts whose cost follows the routes taken."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from specjax.attention.sharding import per_device
 from specjax.linear import Weight, grouped_matmul
 from specjax.models.config import ExpertConfig, ModelConfig
-from specjax.models.layers import MLP, Linear, RMSNorm
+from specjax.models.layers import MLP, Linear
 from specjax.models.sharding import split_axes
 
 
 class MixtureOfExperts(nnx.Module):
-    """Sends each token to its best experts. No token is dropped, so rows never affect each other."""
+    """Sends each token to its best experts. None is dropped, so rows never affect each other."""
 
     def __init__(self, name: str, config: ModelConfig, experts: ExpertConfig) -> None:
         hidden, width, count = config.hidden_size, experts.width, experts.count
@@ -36,13 +34,12 @@ class MixtureOfExperts(nnx.Module):
         self,
         x: Float[Array, "*tokens hidden"],
         *,
-        norm: RMSNorm,
         residual: Float[Array, "*tokens hidden"],
+        mesh: Mesh | None,
     ) -> Float[Array, "*tokens hidden"]:
-        x = norm(x)
         tokens = x.reshape(-1, x.shape[-1])
         weights = self.gate_up_proj.matrix(x.dtype), self.down_proj.matrix(x.dtype)
-        mixed = _mix_on_mesh(tokens, *self.route(tokens), *weights)
+        mixed = _mix_on_mesh(mesh, tokens, *self.route(tokens), *weights)
         y = (residual + mixed.reshape(x.shape)).astype(x.dtype)
         return y if self.shared_mlp is None else self.shared_mlp(x, residual=y)
 
@@ -59,6 +56,7 @@ class MixtureOfExperts(nnx.Module):
 
 
 def _mix_on_mesh(
+    mesh: Mesh | None,
     x: Float[Array, "tokens hidden"],
     chosen: Int[Array, "tokens k"],
     shares: Float[Array, "tokens k"],
@@ -66,7 +64,6 @@ def _mix_on_mesh(
     down: Weight,
 ) -> Float[Array, "tokens hidden"]:
     """Lets each device run the experts that it holds, where XLA would gather their weights."""
-    mesh: Any = jax.sharding.get_abstract_mesh()
     axes = split_axes(mesh, "experts", down.shape[0])
     rows, experts = PartitionSpec(split_axes(mesh, "rows", len(x))), PartitionSpec(axes)
 

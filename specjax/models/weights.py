@@ -3,8 +3,10 @@
 import math
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +23,8 @@ Module = TypeVar("Module")
 Progress = Callable[[int, int], None]
 
 _RANDOM_DRAWS = 1 << 16
+# Each holds up to three copies of one weight, so more would raise the peak memory.
+_THREADS = 2
 
 
 @jax.tree_util.register_dataclass
@@ -100,31 +104,35 @@ def fill_weights(
     placement: Placement,
     progress: Progress | None = None,
 ) -> Module:
-    """Builds the weights one at a time from host tensors, given by `read(spec, name, shape)`.
+    """Builds the weights a few at a time from host tensors, given by `read(spec, name, shape)`.
 
     On a mesh only the slices that this process's devices hold are touched.
     """
-    total = sum(spec.size * placement.dtype_of(spec).itemsize for spec in weight_specs(blueprint))
-    done = 0
 
     def build(spec: WeightSpec) -> Any:
-        nonlocal done
         tensors = [read(spec, name, shape) for name, shape in spec.tensors()]
         dtype, sharding = placement.dtype_of(spec), placement.sharding(spec)
         block = partial(_read_block, spec, tensors, dtype, spec.interleaving(placement.mesh))
-        if sharding is None:
-            joined: Any = block((slice(None),) * len(spec.shape))
-        else:
-            joined = jax.make_array_from_callback(spec.shape, sharding, block, dtype)
-        # Waiting keeps transfers from piling up in memory.
-        weight = jax.block_until_ready(placement.place(spec, joined))
-        done += spec.size * dtype.itemsize
-        if progress:
-            progress(done, total)
-        return weight
+        with use_mesh(None), jax.default_device(device):
+            if sharding is not None:
+                joined: Any = jax.make_array_from_callback(spec.shape, sharding, block, dtype)
+            elif tensors[0].shape == spec.shape:
+                [joined] = tensors
+            else:
+                joined = block((slice(None),) * len(spec.shape))
+            # Waiting keeps transfers from piling up in memory.
+            return jax.block_until_ready(placement.place(spec, joined))
 
-    with use_mesh(None):
-        return map_specs(build, blueprint)
+    specs, weights, device = weight_specs(blueprint), {}, jax.config.jax_default_device
+    done = list(accumulate(spec.size * placement.dtype_of(spec).itemsize for spec in specs))
+    # Work that spans devices must be started in one order.
+    threads = _THREADS if placement.mesh is None else 1
+    with ThreadPoolExecutor(threads) as pool:
+        for spec, weight, size in zip(specs, pool.map(build, specs), done):
+            weights[spec] = weight
+            if progress:
+                progress(size, done[-1])
+    return map_specs(weights.__getitem__, blueprint)
 
 
 def _read_block(

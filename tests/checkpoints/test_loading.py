@@ -68,6 +68,12 @@ def test_a_stored_head_is_used_only_if_it_differs(tmp_path):
     np.testing.assert_array_equal(found[HEAD], -tensors[EMBEDDING])
 
 
+def test_multi_token_prediction_modules_are_left_to_the_drafter(tmp_path):
+    tensors = tensors_of("llama") | {"model.layers.3.enorm.weight": np.ones(32, np.float32)}
+    model = load_model(write_checkpoint(tmp_path, "llama", tensors, num_nextn_predict_layers=1))
+    assert_same_weights(model, golden_model("llama"))
+
+
 def test_generation_settings_and_progress(sharded):
     calls = []
     model = load_model(sharded, progress=lambda *call: calls.append(call))

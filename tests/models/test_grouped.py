@@ -44,7 +44,7 @@ def test_gradient_reaches_the_rows():
 
 @needs_mosaic
 @pytest.mark.parametrize("int8", [False, True])
-def test_hopper_kernel_in_the_interpreter(int8):
+def test_hopper_kernel_in_the_interpreter(int8, monkeypatch):
     from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -52,23 +52,31 @@ def test_hopper_kernel_in_the_interpreter(int8):
 
     sizes, outputs, inputs = ([0, 2, 0], 128, 128) if int8 else ([66, 0, 3], 64, 320)
     operands, expected = problem(sizes, sum(sizes) + 1, outputs, inputs, jnp.bfloat16, int8)
-    kernel = partial(grouped_hopper.product, interpret=plgpu.InterpretGPUParams(detect_races=True))
-    found = jax.jit(partial(grouped_tiles.run_tiles, kernel, grouped_hopper.TILE))(*operands)
+    racing = partial(plgpu.InterpretGPUParams, detect_races=True)
+    monkeypatch.setattr(plgpu, "InterpretGPUParams", racing)
+    product = partial(grouped_tiles.run_tiles, grouped_hopper.product, grouped_hopper.TILE)
+    found = jax.jit(product)(*operands)
     np.testing.assert_allclose(found, expected, atol=2e-2)
     assert not get_races().races_found
 
 
 @pytest.mark.parametrize("int8", [False, True])
-def test_tpu_kernel_in_the_interpreter_and_lowered(int8):
+def test_tpu_kernel_in_the_interpreter_and_lowered(int8, monkeypatch):
     from jax.experimental.pallas import tpu as pltpu
 
     from specjax.linear import grouped_tpu
 
     operands, expected = problem([18, 0, 3, 0], 24, 128, 128, jnp.bfloat16, int8)
-    kernel = partial(grouped_tpu.product, interpret=pltpu.InterpretParams())
-    found = jax.jit(partial(grouped_tiles.run_tiles, kernel, 16))(*operands)
+    with pltpu.force_tpu_interpret_mode():
+        found = jax.jit(partial(grouped_tiles.run_tiles, grouped_tpu.product, 16))(*operands)
     np.testing.assert_allclose(found, expected, atol=2e-2)
 
-    real = jax.jit(partial(grouped_tiles.run_tiles, grouped_tpu.product, 16))
-    lowered = real.trace(*operands).lower(lowering_platforms=("tpu",))
-    assert "tpu_custom_call" in lowered.as_text()
+    monkeypatch.setattr(grouped_tiles, "hardware", lambda: "tpu")
+    for rows, outputs, inputs in ((8, 1536, 2048), (4096, 4096, 3072)):
+        weight = jax.ShapeDtypeStruct((32, outputs, inputs), jnp.bfloat16)
+        weight = (
+            jax.eval_shape(partial(quantize_int8, dtype=weight.dtype), weight) if int8 else weight
+        )
+        x = jax.ShapeDtypeStruct((rows, inputs), jnp.bfloat16)
+        traced = jax.jit(grouped_tiles.tiled_product).trace(x, weight, np.zeros(32, np.int32))
+        assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
