@@ -29,4 +29,7 @@ def compiler_options() -> dict[str, Any]:
             "xla_gpu_enable_command_buffer": f"{commands},COLLECTIVES",
             "xla_gpu_graph_min_graph_size": 1,
         }
+    if hardware() == "cpu":
+        # What XLA runs between the kernels is too small to be worth waking its threads for.
+        return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     return {}

@@ -1,5 +1,6 @@
-"""The paged cache on a CPU, whose keys and values are stored as the product's panels."""
+"""The paged cache on a CPU, read and written by Numba kernels."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 from specjax.attention import cpu_kernels
 from specjax.attention.cache import PagedCache
 from specjax.attention.ragged import RaggedBatch
-from specjax.cpu import PANEL, WORD_TYPES, round_up
+from specjax.cpu import LANES, PANEL, WORD_TYPES, round_up
 from specjax.cpu.launch import Absent, Kernel, Updated, launch
 from specjax.cpu.tiles import TILE_ROWS, staged_dtype
 from specjax.cpu.vectors import LOG2_E
@@ -19,13 +20,13 @@ from specjax.cpu.vectors import LOG2_E
 
 @dataclass(frozen=True)
 class CpuCache(PagedCache):
-    """Both pools begin with `[pages, kv_heads]`, and each such *tile* is a matrix in panels.
+    """Keys are `[pages, kv_heads, 32-bit words, slots]`, values `[pages, kv_heads, slots, dim]`.
 
-    Keys are `[slots / PANEL, words of a key, PANEL]`, and values `[dim / PANEL, slots, PANEL]`.
+    So a head's part of a page is, in both, a matrix that the product's inner loop can read.
     """
 
     implementation: ClassVar[str] = "cpu"
-    head_multiple: ClassVar[int] = PANEL
+    head_multiple: ClassVar[int] = 2
 
     @classmethod
     def allocate(
@@ -38,9 +39,10 @@ class CpuCache(PagedCache):
         mesh: Mesh | None,
     ) -> Self:
         """The pools are left unwritten, so the system backs a page only once it is used."""
-        slots, dim = round_up(page_size, PANEL), round_up(head_dim, PANEL)
-        keys = num_pages, kv_heads, slots // PANEL, dim * dtype.itemsize // 4, PANEL
-        values = num_pages, kv_heads, dim // PANEL, slots, PANEL
+        dim = round_up(head_dim, cls.head_multiple)
+        key_page = kv_heads, dim * dtype.itemsize // 4, page_size
+        pages = num_pages + _spare_pages(key_page)
+        keys, values = (pages, *key_page), (pages, kv_heads, page_size, dim)
         pools = launch(
             cpu_kernels.ALLOCATE,
             distinct=True,
@@ -73,8 +75,9 @@ class CpuCache(PagedCache):
     def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
         if len(q) != len(batch.slots):
             raise ValueError(f"q has {len(q)} tokens, and the batch {len(batch.slots)}.")
-        q, group = self.pad_heads(q), q.shape[1] // self.kv_heads
-        blocks = 1 + len(batch.page_table) + len(q) * group // TILE_ROWS
+        q = jnp.pad(q.astype(self.dtype), ((0, 0), (0, 0), (0, -self.head_dim % LANES)))
+        group = q.shape[1] // self.kv_heads
+        blocks = 1 + 2 * len(batch.page_table) + len(q) * group // TILE_ROWS
         written = launch(
             cpu_kernels.ATTEND,
             **self._layout(batch.page_table),
@@ -82,6 +85,7 @@ class CpuCache(PagedCache):
             values=self.values,
             tokens=len(q),
             group=group,
+            query_dim=q.shape[2],
             scale=float(scale) * LOG2_E,
             q=q,
             **_indices(
@@ -103,15 +107,20 @@ class CpuCache(PagedCache):
 
     def _layout(self, page_table: Array) -> dict[str, Any]:
         return {
-            "pages": len(self.keys),
+            "pages": len(self.keys) - _spare_pages(self.keys.shape[1:]),
             "page_size": self.page_size,
-            "tile_slots": round_up(self.page_size, PANEL),
+            "key_words": self.keys.shape[2],
             "kv_heads": self.kv_heads,
-            "dim": round_up(self.head_dim, PANEL),
+            "dim": self.values.shape[3],
             "batch_size": page_table.shape[0],
             "table_width": page_table.shape[1],
             **_indices(page_table=page_table),
         }
+
+
+def _spare_pages(key_page: tuple[int, ...]) -> int:
+    """The kernel reads whole panels, and so up to a panel past the last page in use."""
+    return -(-PANEL // math.prod(key_page))
 
 
 def _indices(**arrays: Array) -> dict[str, Array]:

@@ -6,7 +6,7 @@ is exact, and the denominator is summed in float64. So a tree node gets the very
 decoding would give it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core import types
@@ -14,8 +14,20 @@ from numba.core import types
 from specjax.attention.ragged import TREE_WORDS, WORD_BITS
 from specjax.cpu import CHUNK, LANES, PANEL
 from specjax.cpu.launch import Kernel
-from specjax.cpu.native import address, at, bit_length, helper, inline, stack_array, viewed_as
-from specjax.cpu.tiles import TILE_ROWS, inputs_per_word, multiply_rows
+from specjax.cpu.native import (
+    address,
+    at,
+    bit_length,
+    copy,
+    fill_zeros,
+    helper,
+    inline,
+    item_size,
+    prefetch,
+    stack_array,
+    viewed_as,
+)
+from specjax.cpu.tiles import TILE_ROWS, multiply_rows
 from specjax.cpu.vectors import (
     add_to_doubles,
     all_within,
@@ -27,16 +39,29 @@ from specjax.cpu.vectors import (
     maximum,
     nearest_integer,
     store,
+    store_exact,
     where,
 )
 
 # A task is one KV head with a block of its queries. A block is its row, first query and size.
+# Before them, `call.blocks` holds their number.
 BLOCK_QUERIES = 48
 BLOCK_WORDS = 3
-_FEW_TASKS = 16
+_FEW_TASKS, _FEW_QUERIES = 16, 6
 _SPAN = 2 * PANEL  # Slots in one step of the softmax.
 _LARGEST = float(np.finfo(np.float32).max)
 _NO_PEAK = -1e30
+_HEADROOM = 24  # Scores may pass the peak by so much before the sums are rescaled.
+
+
+class _Softmax(NamedTuple):
+    """The running state of a block's queries, in base 2."""
+
+    peaks: Any  # [count]
+    totals: Any  # [count, LANES] in float64
+    sums: Any  # [panels, count, PANEL]
+    queries: int
+
 
 _float_rows = stack_array(types.float32, BLOCK_QUERIES * CHUNK)
 _float_spans = stack_array(types.float32, BLOCK_QUERIES * _SPAN)
@@ -46,40 +71,20 @@ _int_per_query = stack_array(types.int64, BLOCK_QUERIES)
 
 
 @inline
-def _tile(call: Any, row: int, slot: int, head: int) -> int:
-    """Which tile of the pools holds a head of a row's slot. Indices are clipped, as in XLA."""
-    entry = min(max(slot // call.page_size, 0), call.table_width - 1)
-    page = call.page_table[row * call.table_width + entry]
-    return min(max(page, 0), call.pages - 1) * call.kv_heads + head
+def _place(call: Any, row: int, slot: int, head: int) -> Any:
+    """Where a head's key and value begin for a row's slot. Indices are clipped, as in XLA."""
+    entry, offset = divmod(max(slot, 0), call.page_size)
+    page = call.page_table[row * call.table_width + min(entry, call.table_width - 1)]
+    tile = min(max(page, 0), call.pages - 1) * call.kv_heads + head
+    key = at(call.keys, tile * call.key_words * call.page_size + offset)
+    return key, at(call.values, (tile * call.page_size + offset) * call.dim)
 
 
 @inline
-def _key_at(call: Any, tile: int, offset: int) -> Any:
-    """A key's first word; the others follow at a stride of `PANEL`."""
-    words = call.dim // inputs_per_word(call.keys)
-    first = tile * call.tile_slots + offset // PANEL * PANEL
-    return at(call.keys, first * words + offset % PANEL)
-
-
-@inline
-def _value_at(call: Any, tile: int, offset: int, column: int) -> Any:
-    """`PANEL` elements of a value, from a column that is a multiple of `PANEL`."""
-    return at(call.values, (tile * call.dim + column) * call.tile_slots + offset * PANEL)
-
-
-@inline
-def _put_value(call: Any, tile: int, offset: int, source: Any, panel_stride: int) -> None:
-    for column in range(0, call.dim, PANEL):
-        target, part = _value_at(call, tile, offset, column), column // PANEL * panel_stride
-        for lane in range(0, PANEL, LANES):
-            store(target, lane, load(source, part + lane))
-
-
-@inline
-def _put_key(call: Any, tile: int, offset: int, source: Any, stride: int) -> None:
-    target = _key_at(call, tile, offset)
-    for word in range(call.dim // inputs_per_word(call.keys)):
-        target[word * PANEL] = source[word * stride]
+def _put(call: Any, place: Any, key: Any, key_pitch: int, value: Any) -> None:
+    for word in range(call.key_words):
+        place[0][word * call.page_size] = key[word * key_pitch]
+    copy(place[1], value, call.dim)
 
 
 def each_head(call: Any) -> int:
@@ -88,10 +93,9 @@ def each_head(call: Any) -> int:
 
 def write_head(call: Any, head: int) -> None:
     for token in range(min(call.row_starts[call.batch_size], call.tokens)):
-        slot, source = call.slots[token], (token * call.kv_heads + head) * call.dim
-        tile, offset = _tile(call, call.rows[token], slot, head), slot % call.page_size
-        _put_key(call, tile, offset, viewed_as(at(call.k, source), call.keys), 1)
-        _put_value(call, tile, offset, at(call.v, source), PANEL)
+        source = (token * call.kv_heads + head) * call.dim
+        place = _place(call, call.rows[token], call.slots[token], head)
+        _put(call, place, viewed_as(at(call.k, source), call.keys), 1, at(call.v, source))
 
 
 def move_head(call: Any, head: int) -> None:
@@ -99,11 +103,8 @@ def move_head(call: Any, head: int) -> None:
     for index in range(call.batch_size * call.moves):
         row, source, target = index // call.moves, call.sources[index], call.targets[index]
         if source != target:
-            old = _tile(call, row, source, head), source % call.page_size
-            tile, offset = _tile(call, row, target, head), target % call.page_size
-            _put_key(call, tile, offset, _key_at(call, old[0], old[1]), PANEL)
-            value = _value_at(call, old[0], old[1], 0)
-            _put_value(call, tile, offset, value, PANEL * call.tile_slots)
+            key, value = _place(call, row, source, head)
+            _put(call, _place(call, row, target, head), key, call.page_size, value)
 
 
 def plan_attention(call: Any) -> int:
@@ -115,14 +116,16 @@ def plan_attention(call: Any) -> int:
     for row in range(call.batch_size):
         first = call.row_starts[row] * call.group
         stop = min(call.row_starts[row + 1], live) * call.group
-        for remaining in range((stop - first + limit - 1) // limit, 0, -1):
+        parts = (stop - first + limit - 1) // limit
+        if few and stop - first >= _FEW_QUERIES:
+            parts += parts % 2
+        for remaining in range(parts, 0, -1):
             block = at(call.blocks, (blocks + 1) * BLOCK_WORDS)
             block[0], block[1], block[2] = row, first, (stop - first) // remaining
             first, blocks = first + block[2], blocks + 1
     call.blocks[0] = blocks
-    width = call.kv_heads * call.group * call.dim
-    for index in range(live * width, call.tokens * width, LANES):
-        store(call.out, index, 0.0)
+    width = call.kv_heads * call.group * call.query_dim
+    fill_zeros(at(call.out, live * width), (call.tokens - live) * width)
     return blocks * call.kv_heads
 
 
@@ -139,42 +142,41 @@ def _attend(call: Any, head: int, row: int, first: int, count: int, skip_masked:
     """Tells whether the results are finite."""
     queries, tokens = viewed_as(_float_rows(), call.staged), _int_per_query()
     scores, weights, masks = _float_spans(), _float_rows(), _int_per_query()
-    peaks, totals, sums = _float_per_query(), _double_lanes(), _float_rows()
-    slot, stop = call.table_width * call.page_size, 0
+    softmax = _Softmax(_float_per_query(), _double_lanes(), _float_rows(), count)
+    start, stop = _stage(call, head, first, count, queries, tokens)
+    _start(call, softmax)
+    slot, place = start, _place(call, row, start, head)
+    for location in address(place[0]), address(place[1]):
+        prefetch(location, min(call.page_size, _SPAN) * call.dim * item_size(call.values))
+    while slot < stop:
+        size = min(_SPAN, call.page_size - slot % call.page_size, stop - slot)
+        # After its last span, a thread most likely goes on to the next head.
+        next_slot, next_head = (slot + size, head) if slot + size < stop else (start, head + 1)
+        upcoming = _place(call, row, next_slot, next_head)
+        _score(call, scores, queries, count, place[0], size, address(upcoming[0]))
+        for query in range(count):
+            masks[query] = _visible_bits(call, tokens[query], slot, size)
+            _weigh(call, softmax, query, masks[query], scores, at(weights, query * CHUNK))
+        if skip_masked:
+            _add_visible_values(call, softmax, weights, place[1], size, masks)
+        else:
+            _add_values(call, softmax, weights, place[1], size, address(upcoming[1]))
+        slot, place = slot + size, upcoming
+    return _finish(call, softmax, head, first)
+
+
+@inline
+def _stage(call: Any, head: int, first: int, count: int, queries: Any, tokens: Any) -> Any:
+    """Gathers the block's queries and their tokens, and returns the range of slots they see."""
+    start, stop = call.table_width * call.page_size, 0
     for query in range(count):
         token = tokens[query] = (first + query) // call.group
         source = at(call.q, _query_offset(call, first + query, head))
         for column in range(0, call.dim, LANES):
-            store(queries, query * CHUNK + column, load(source, column))
-        peaks[query] = _NO_PEAK
-        slot = min(slot, call.visible_from[token], call.visible_until[token])
+            store_exact(queries, query * CHUNK + column, load(source, column))
+        start = min(start, call.visible_from[token], call.visible_until[token])
         stop = max(stop, call.visible_until[token] + _tree_extent(call, token))
-    for index in range(count * LANES):
-        totals[index] = 0.0
-    for index in range(0, count * call.dim, LANES):
-        store(sums, index, 0.0)
-
-    slot = start = max(slot - slot % call.page_size % PANEL, 0)
-    while slot < stop:
-        offset = slot % call.page_size
-        size = min(_SPAN, call.page_size - offset, stop - slot)
-        tile = _tile(call, row, slot, head)
-        # What is read next: this head's next span, or the next head's first.
-        next_slot, next_head = (slot + size, head) if slot + size < stop else (start, head + 1)
-        upcoming = _tile(call, row, next_slot, next_head), next_slot % call.page_size
-        _score(call, scores, queries, count, (tile, offset), upcoming, size)
-        for query in range(count):
-            masks[query] = _visible_bits(call, tokens[query], slot, size)
-            _weigh(call, query, count, masks[query], scores, weights, peaks, totals, sums)
-        for column in range(0, call.dim, PANEL):
-            target, values = at(sums, column * count), _value_at(call, tile, offset, column)
-            ahead = address(_value_at(call, upcoming[0], upcoming[1], column))
-            if skip_masked:
-                _add_visible_values(target, weights, values, masks, count, size)
-            else:
-                multiply_rows(target, weights, values, size, count, ahead)
-        slot += size
-    return _finish(call, head, first, count, totals, sums)
+    return max(start - start % call.page_size % PANEL, 0), stop
 
 
 @inline
@@ -190,21 +192,20 @@ def _tree_extent(call: Any, token: int) -> int:
 @inline
 def _query_offset(call: Any, query: int, head: int) -> int:
     token, member = query // call.group, query % call.group
-    return ((token * call.kv_heads + head) * call.group + member) * call.dim
+    return ((token * call.kv_heads + head) * call.group + member) * call.query_dim
 
 
 @inline
 def _score(
-    call: Any, scores: Any, queries: Any, count: int, place: Any, upcoming: Any, size: int
+    call: Any, scores: Any, queries: Any, count: int, keys: Any, size: int, ahead: int
 ) -> None:
     """Fills `scores[panels, count, PANEL]`."""
-    steps = call.dim // inputs_per_word(call.keys)
-    for index in range(0, count * _SPAN, LANES):
-        store(scores, index, 0.0)
+    fill_zeros(scores, count * _SPAN)
     for slot in range(0, size, PANEL):
-        keys = _key_at(call, place[0], place[1] + slot)
-        ahead = address(_key_at(call, upcoming[0], upcoming[1] + slot))
-        multiply_rows(at(scores, slot * count), queries, keys, steps, count, ahead)
+        target, upcoming = at(scores, slot * count), ahead + slot * call.key_words * 4
+        multiply_rows(
+            target, queries, at(keys, slot), call.page_size, call.key_words, count, upcoming
+        )
 
 
 @inline
@@ -227,34 +228,38 @@ def _visible_bits(call: Any, token: int, slot: int, size: int) -> int:
 
 
 @inline
-def _weigh(
-    call: Any,
-    query: int,
-    count: int,
-    mask: int,
-    scores: Any,
-    weights: Any,
-    peaks: Any,
-    totals: Any,
-    sums: Any,
-) -> None:
-    """One step of a query's online softmax, in base 2."""
-    weights, totals = at(weights, query * CHUNK), at(totals, query * LANES)
+def _in_panels(query: int, count: int, column: int) -> int:
+    """An index into `[panels, count, PANEL]`."""
+    return (column // PANEL * count + query) * PANEL + column % PANEL
+
+
+@inline
+def _start(call: Any, softmax: _Softmax) -> None:
+    for query in range(softmax.queries):
+        softmax.peaks[query] = _NO_PEAK
+    fill_zeros(softmax.totals, softmax.queries * LANES)
+    fill_zeros(softmax.sums, softmax.queries * ((call.dim + PANEL - 1) // PANEL * PANEL))
+
+
+@inline
+def _weigh(call: Any, softmax: _Softmax, query: int, mask: int, scores: Any, weights: Any) -> None:
+    """Turns a query's scores for one span into weights."""
+    peaks, totals = softmax.peaks, at(softmax.totals, query * LANES)
     highest = broadcast(_NO_PEAK)
     for lane in range(0, _SPAN, LANES):
-        score = load(scores, (lane // PANEL * count + query) * PANEL + lane % PANEL) * call.scale
-        score = where(mask >> lane, score, -np.inf)
+        score = load(scores, _in_panels(query, softmax.queries, lane)) * call.scale
+        score = where(mask >> lane, score, -_LARGEST)
         store(weights, lane, score)
         highest = maximum(score, highest)
-    if not all_within(highest, _NO_PEAK, peaks[query] + 1):
+    if not all_within(highest, _NO_PEAK, peaks[query] + _HEADROOM):
         peak = lane_max(nearest_integer(highest))
         decay = lane_max(exp2(broadcast(peaks[query]), peak))
         peaks[query] = peak
         for lane in range(LANES):
             totals[lane] *= decay
         for column in range(0, call.dim, LANES):
-            index = _sum_offset(query, count, column)
-            store(sums, index, load(sums, index) * decay)
+            index = _in_panels(query, softmax.queries, column)
+            store(softmax.sums, index, load(softmax.sums, index) * decay)
     for lane in range(0, _SPAN, LANES):
         weight = exp2(load(weights, lane), peaks[query])
         store(weights, lane, weight)
@@ -262,34 +267,39 @@ def _weigh(
 
 
 @inline
-def _sum_offset(query: int, count: int, column: int) -> int:
-    """The weighted sums are `[panels, count, PANEL]`."""
-    return (column // PANEL * count + query) * PANEL + column % PANEL
+def _add_values(
+    call: Any, softmax: _Softmax, weights: Any, values: Any, size: int, ahead: int
+) -> None:
+    for column in range(0, call.dim, PANEL):
+        sums = at(softmax.sums, column * softmax.queries)
+        upcoming = ahead + column * size * item_size(values)
+        multiply_rows(sums, weights, at(values, column), call.dim, size, softmax.queries, upcoming)
 
 
 @helper
 def _add_visible_values(
-    sums: Any, weights: Any, values: Any, masks: Any, count: int, size: int
+    call: Any, softmax: _Softmax, weights: Any, values: Any, size: int, masks: Any
 ) -> None:
-    for query in range(count):
+    for query in range(softmax.queries):
         for slot in range(size):
-            if masks[query] >> slot & 1:
-                for lane in range(0, PANEL, LANES):
-                    index, value = query * PANEL + lane, load(values, slot * PANEL + lane)
-                    store(sums, index, fma(weights[query * CHUNK + slot], value, load(sums, index)))
+            for column in range(0, call.dim if masks[query] >> slot & 1 else 0, LANES):
+                sums = at(softmax.sums, _in_panels(query, softmax.queries, column))
+                value = load(values, slot * call.dim + column)
+                store(sums, 0, fma(weights[query * CHUNK + slot], value, load(sums, 0)))
 
 
 @inline
-def _finish(call: Any, head: int, first: int, count: int, totals: Any, sums: Any) -> bool:
+def _finish(call: Any, softmax: _Softmax, head: int, first: int) -> bool:
     finite = True
-    for query in range(count):
+    for query in range(softmax.queries):
         total = 0.0
         for lane in range(LANES):
-            total += totals[query * LANES + lane]
+            total += softmax.totals[query * LANES + lane]
         inverse = 1 / total if total else 0.0
         out = at(call.out, _query_offset(call, first + query, head))
         for column in range(0, call.dim, LANES):
-            result = load(sums, _sum_offset(query, count, column)) * inverse
+            result = load(softmax.sums, _in_panels(query, softmax.queries, column)) * inverse
+            result = where(_bits_below(call.dim - column), result, 0.0)
             finite &= all_within(result, -_LARGEST, _LARGEST)
             store(out, column, result)
     return finite

@@ -1,6 +1,6 @@
 """The Numba runtime of the CPU kernels. Only its submodules import Numba.
 
-Weights and cached keys are stored in *panels*: `PANEL` output columns side by side, one 32-bit
+Weights are stored in *panels*: `PANEL` output columns side by side, one 32-bit
 word each, for one step after another along the inputs. A word holds 4 int8, 2 bf16 or 1 float32.
 """
 

@@ -16,6 +16,7 @@ from numba.extending import lower_builtin, register_jitable
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 WORDS = types.CPointer(types.int64)
+_CACHE_LINE = 64
 
 # Kernels neither allocate nor raise, so they need no reference counts and no checks for zero.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -121,9 +122,31 @@ def item_size(_builder: ir.IRBuilder, kinds: Any, _pointer: Any) -> Any:
     return I64(kinds[0].dtype.bitwidth // 8)
 
 
+@primitive(types.void)
+def copy(builder: ir.IRBuilder, kinds: Any, target: Any, source: Any, count: Any) -> None:
+    cgutils.raw_memcpy(builder, target, source, count, kinds[0].dtype.bitwidth // 8)
+
+
+@primitive(types.void)
+def fill_zeros(builder: ir.IRBuilder, kinds: Any, target: Any, count: Any) -> None:
+    cgutils.memset(builder, target, builder.mul(count, I64(kinds[0].dtype.bitwidth // 8)), 0)
+
+
 @primitive(types.int64)
 def bit_length(builder: ir.IRBuilder, _: Any, value: Any) -> Any:
     return builder.sub(I64(64), builder.ctlz(value, cgutils.false_bit))
+
+
+def emit_prefetch(builder: ir.IRBuilder, location: Any) -> None:
+    """Asks for a cache line in the L2 cache. Any address is harmless."""
+    pointer = builder.inttoptr(location, cgutils.voidptr_t)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
+@primitive(types.void)
+def prefetch(builder: ir.IRBuilder, _: Any, location: Any, size: Any) -> None:
+    with cgutils.for_range_slice(builder, I64(0), size, I64(_CACHE_LINE)) as (offset, _count):
+        emit_prefetch(builder, builder.add(location, offset))
 
 
 def stack_array(dtype: Any, size: int) -> Callable[[], Any]:

@@ -28,6 +28,7 @@ from specjax.cpu.native import (
     helper,
     primitive,
     stack_array,
+    target_has,
     words_at,
 )
 
@@ -35,6 +36,7 @@ MAX_THREADS = 256
 MAX_KERNELS = 256
 MAX_FIELDS = 32
 _LINGER_NANOSECONDS = 200_000
+_PATIENCE_NANOSECONDS = 1_000_000
 
 # Word offsets into the structures of jaxlib's `xla/ffi/api/c_api.h`, whose layout is stable.
 _FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
@@ -69,6 +71,12 @@ def _state(builder: ir.IRBuilder, _: Any) -> Any:
 @primitive(types.void)
 def _yield_core(builder: ir.IRBuilder, _: Any) -> None:
     emit_call(builder, "sched_yield", ir.IntType(32))
+
+
+@primitive(types.void)
+def _pause(builder: ir.IRBuilder, _: Any) -> None:
+    if target_has("sse2"):
+        emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
 @primitive(types.int64)
@@ -106,7 +114,7 @@ def _help(_: int) -> None:
             atomic_add(at(state, _FINISHED), 1)
             deadline = _nanoseconds() + _LINGER_NANOSECONDS
         elif _nanoseconds() < deadline:
-            _yield_core()
+            _pause()
         else:
             atomic_add(at(state, _HELPERS), -1)
             return
@@ -141,8 +149,12 @@ def _run_tasks(frame: Any, work: int, call: int, tasks: int) -> None:
         _ask_pool(frame, _API_SCHEDULE, state[_HELP])
     _work_from(state, 0)
     joined = seats - 1 - atomic_swap(at(state, _FREE_SEATS), 0)
+    deadline = _nanoseconds() + _PATIENCE_NANOSECONDS
     while atomic_load(at(state, _FINISHED)) < joined:
-        _yield_core()
+        if _nanoseconds() < deadline:
+            _pause()
+        else:
+            _yield_core()  # The helper may be waiting for this very core.
     atomic_swap(at(state, _BUSY), 0)
 
 

@@ -11,10 +11,21 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from specjax.cpu import CHUNK, LANES, PANEL
-from specjax.cpu.native import I32, I64, at, emit_call, helper, item_size, primitive, target_has
+from specjax.cpu.native import (
+    I32,
+    I64,
+    at,
+    emit_call,
+    emit_prefetch,
+    helper,
+    item_size,
+    primitive,
+    target_has,
+)
 from specjax.cpu.vectors import (
     F32,
     FLOATS,
+    HAS_BF16,
     INTS,
     emit_broadcast,
     emit_fma,
@@ -23,16 +34,16 @@ from specjax.cpu.vectors import (
     emit_write,
 )
 
-HAS_BF16_DOT = target_has("avx512bf16")
 # As many rows as leave their sums, the weights and one input in registers.
 TILE_ROWS, _TILE_VECTORS = (12, 2) if target_has("avx512f") else (6, 1)
 _INPUTS_PER_WORD = {types.int32: 4, types.uint32: 2, types.float32: 1, types.uint16: 1}
-_CACHE_LINE = 64
+# int8 weights count 2 ** 24 times: in a word's top byte they need no sign extension.
+INT8_UNIT = 2.0**-24
 
 
 def staged_dtype(dtype: Any) -> Any:
     """The type in which `multiply_rows` wants activations of `dtype`."""
-    return dtype if HAS_BF16_DOT else jnp.float32
+    return dtype if HAS_BF16 else jnp.float32
 
 
 def _unpack(builder: ir.IRBuilder, word: Any, panel: Any, index: Any) -> Iterator[Any]:
@@ -46,7 +57,8 @@ def _unpack(builder: ir.IRBuilder, word: Any, panel: Any, index: Any) -> Iterato
         yield builder.bitcast(builder.and_(words, INTS(-0x10000)), FLOATS)
         return
     for shift in 24, 16, 8, 0:
-        yield builder.sitofp(builder.ashr(builder.shl(words, INTS(shift)), INTS(24)), FLOATS)
+        top = builder.and_(builder.shl(words, INTS(shift)), INTS(-(1 << 24)))
+        yield builder.sitofp(top, FLOATS)
 
 
 def _unpack_pairs(builder: ir.IRBuilder, word: Any, panel: Any, index: Any) -> Iterator[Any]:
@@ -68,7 +80,7 @@ def _emit_dot(builder: ir.IRBuilder, x: Any, weights: Any, total: Any) -> Any:
 
 
 def _emit_tile(builder: ir.IRBuilder, kinds: Any, values: Any, rows: int, columns: range) -> None:
-    totals, x, panel, steps, ahead, stride = values
+    totals, x, panel, pitch, steps, ahead, stride = values
     paired, word = kinds[1].dtype == types.uint16, kinds[2].dtype
     unpack, multiply, scalar = (
         (_unpack_pairs, _emit_dot, I32) if paired else (_unpack, emit_fma, F32)
@@ -81,10 +93,8 @@ def _emit_tile(builder: ir.IRBuilder, kinds: Any, values: Any, rows: int, column
     with cgutils.for_range(builder, steps) as loop:
         upcoming = builder.add(ahead, builder.mul(loop.index, stride))
         for column in columns:
-            line = builder.add(upcoming, I64(column * word.bitwidth // 8))
-            line = builder.inttoptr(line, cgutils.voidptr_t)
-            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
-        words = builder.gep(panel, [builder.mul(loop.index, I64(PANEL))])
+            emit_prefetch(builder, builder.add(upcoming, I64(column * word.bitwidth // 8)))
+        words = builder.gep(panel, [builder.mul(loop.index, pitch)])
         inputs = builder.gep(x, [builder.mul(loop.index, I64(_INPUTS_PER_WORD[word]))])
         for part, weights in enumerate(
             zip(*(unpack(builder, word, words, I64(c)) for c in columns))
@@ -120,8 +130,10 @@ def inputs_per_word(_builder: ir.IRBuilder, kinds: Any, _panel: Any) -> Any:
 
 
 @helper
-def multiply_rows(totals: Any, x: Any, panel: Any, steps: int, rows: int, ahead: int) -> None:
-    """`totals[rows, PANEL] += x[rows, CHUNK] @ panel[steps, PANEL]`.
+def multiply_rows(
+    totals: Any, x: Any, panel: Any, pitch: int, steps: int, rows: int, ahead: int
+) -> None:
+    """`totals[rows, PANEL] += x[rows, CHUNK] @ panel[steps, PANEL]`, whose steps are `pitch` apart.
 
     Meanwhile it prefetches, at an even pace, as many bytes as it reads from address `ahead` on.
     """
@@ -129,7 +141,7 @@ def multiply_rows(totals: Any, x: Any, panel: Any, steps: int, rows: int, ahead:
     stride = (PANEL * item_size(panel) + tiles - 1) // tiles
     for remaining in range(tiles, 0, -1):
         count = rows // remaining  # Even tiles: few rows would wait on the latency of their sums.
-        _multiply_tile(totals, x, panel, steps, ahead, stride, count)
+        _multiply_tile(totals, x, panel, pitch, steps, ahead, stride, count)
         totals, x = at(totals, count * PANEL), at(x, count * CHUNK)
         rows -= count
         ahead += steps * stride

@@ -8,16 +8,17 @@ import operator
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 from specjax.cpu import LANES
-from specjax.cpu.native import I32, emit_call, inline, primitive
+from specjax.cpu.native import I32, I64, emit_call, inline, primitive, target_has
 
 F32 = ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 HALVES, DOUBLES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.DoubleType(), LANES)
+HAS_BF16 = target_has("avx512bf16")
 LOG2_E = math.log2(math.e)
 
 
@@ -60,6 +61,9 @@ def emit_fma(builder: ir.IRBuilder, *values: Any) -> Any:
 
 def _emit_bf16_bits(builder: ir.IRBuilder, value: Any) -> Any:
     """The nearest bf16, ties to even, in the upper half of each lane."""
+    if HAS_BF16:
+        halves = emit_call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", HALVES, value)
+        return builder.shl(builder.zext(halves, INTS), INTS(16))
     bits = builder.bitcast(value, INTS)
     odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
     rounded = builder.add(bits, builder.add(odd, INTS(0x7FFF)))
@@ -106,6 +110,29 @@ def store(builder: ir.IRBuilder, kinds: Any, pointer: Any, index: Any, value: An
     if kinds[0].dtype == types.uint16:
         value = builder.trunc(builder.lshr(_emit_bf16_bits(builder, value), INTS(16)), HALVES)
     emit_write(builder, pointer, index, value)
+
+
+@primitive(types.void)
+def store_exact(builder: ir.IRBuilder, kinds: Any, pointer: Any, index: Any, value: Any) -> None:
+    """`store` for values that need no rounding."""
+    if kinds[0].dtype == types.uint16:
+        value = builder.trunc(builder.lshr(builder.bitcast(value, INTS), INTS(16)), HALVES)
+    emit_write(builder, pointer, index, value)
+
+
+@primitive(types.boolean)
+def is_zero(builder: ir.IRBuilder, kinds: Any, pointer: Any, size: Any) -> Any:
+    """Whether `pointer[:size]` holds nothing but zeros, of either sign."""
+    width = kinds[0].dtype.bitwidth
+    kind = ir.VectorType(ir.IntType(width), LANES)
+    bits = cgutils.alloca_once_value(builder, kind(0))
+    with cgutils.for_range_slice(builder, I64(0), size, I64(LANES)) as (index, _):
+        builder.store(
+            builder.or_(builder.load(bits), emit_read(builder, pointer, index, kind)), bits
+        )
+    name = f"llvm.vector.reduce.or.v{LANES}i{width}"
+    merged = emit_call(builder, name, kind.element, builder.load(bits))
+    return cgutils.is_null(builder, builder.shl(merged, kind.element(1)))
 
 
 @primitive(Vector)
@@ -160,7 +187,10 @@ def lane_sum(builder: ir.IRBuilder, _: Any, value: Any) -> Any:
 
 @primitive(types.float32)
 def lane_max(builder: ir.IRBuilder, _: Any, value: Any) -> Any:
-    return emit_call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value)
+    """For values that are not NaN."""
+    largest = emit_call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", F32, value)
+    largest.fastmath.add("nnan")
+    return largest
 
 
 @primitive(Vector)
@@ -178,9 +208,9 @@ def _power_of_two(builder: ir.IRBuilder, _: Any, exponent: Any) -> Any:
 
 @inline
 def exp2(x: Any, shift: float) -> Any:
-    """`2 ** (x - shift)` for a whole `shift`, which changes no rounding. At most `2 ** 127`."""
+    """`2 ** (x - shift)` for a whole `shift`, which changes no rounding. Below `2 ** 127`."""
     whole = nearest_integer(x)
-    fraction = maximum(x - whole, -0.5)  # Not NaN, even if x is infinite.
+    fraction = x - whole
     power = fma(fraction, 1.535336188319500e-4, 1.339887440266574e-3)  # Cephes' exp2f.
     power = fma(power, fraction, 9.618437357674640e-3)
     power = fma(power, fraction, 5.550332471162809e-2)

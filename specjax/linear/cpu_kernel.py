@@ -7,14 +7,25 @@ from numba.core import types
 
 from specjax.cpu import CHUNK, LANES, PANEL
 from specjax.cpu.launch import Kernel
-from specjax.cpu.native import address, at, inline, stack_array
-from specjax.cpu.tiles import TILE_ROWS, inputs_per_word, multiply_rows
-from specjax.cpu.vectors import all_within, broadcast, fma, lane_sum, load, round_like, silu, store
+from specjax.cpu.native import address, at, copy, fill_zeros, inline, prefetch, stack_array
+from specjax.cpu.tiles import INT8_UNIT, TILE_ROWS, inputs_per_word, multiply_rows
+from specjax.cpu.vectors import (
+    broadcast,
+    fma,
+    is_zero,
+    lane_sum,
+    load,
+    round_like,
+    silu,
+    store,
+    store_exact,
+)
 
 # A task multiplies one block of rows with one panel. A block is its first row, size and group.
+# Before them, `call.blocks` holds the number of such tasks and the number of live rows.
 BLOCK_ROWS = 144
 BLOCK_WORDS = 3
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 8192
 _totals = stack_array(types.float32, 2 * BLOCK_ROWS * PANEL)
 
 
@@ -27,20 +38,30 @@ def plan_product(call: Any) -> int:
         stop = min(row + size, live)
         for remaining in range((stop - row + BLOCK_ROWS - 1) // BLOCK_ROWS, 0, -1):
             count = (stop - row) // remaining
-            block = at(call.blocks, blocks * BLOCK_WORDS)
+            block = at(call.blocks, (blocks + 1) * BLOCK_WORDS)
             block[0], block[1], block[2] = row, count, group
             _stage(call, row, count)
             row, blocks = row + count, blocks + 1
-    for index in range(row * call.columns, call.rows * call.columns, LANES):
-        _finish(call, index, broadcast(0.0))
-    return blocks * (call.columns // PANEL)
+    call.blocks[0], call.blocks[1] = blocks * (call.columns // PANEL), row
+    return call.blocks[0] + (row < call.rows)
+
+
+@inline
+def _fill_dead_rows(call: Any, first: int) -> None:
+    done, size = first * call.columns, (call.rows - first) * call.columns
+    if not address(call.out):
+        fill_zeros(at(call.float32_out, done), size)
+    elif address(call.residual):
+        copy(at(call.out, done), at(call.residual, done), size)
+    else:
+        fill_zeros(at(call.out, done), size)
 
 
 @inline
 def _count_live_rows(call: Any) -> int:
-    for index in range(call.rows * call.width - LANES, -1, -LANES):
-        if not all_within(load(call.x, index), 0.0, 0.0):
-            return index // call.width + 1
+    for row in range(call.rows - 1, -1, -1):
+        if not is_zero(at(call.x, row * call.width), call.width):
+            return row + 1
     return 0
 
 
@@ -56,11 +77,13 @@ def _stage(call: Any, first: int, count: int) -> None:
     for row in range(count):
         x = at(call.x, (first + row) * call.width)
         factor = _inverse_rms(x, call.width, call.eps) if address(call.norm) else 1.0
-        for k in range(0, call.width, LANES):
-            value = load(x, k)
-            if address(call.norm):
-                value = round_like(round_like(value * factor, x) * load(call.norm, k), x)
-            store(staged, (k // CHUNK * count + row) * CHUNK + k % CHUNK, value)
+        for start in range(0, call.width, CHUNK):
+            target = at(staged, start * count + row * CHUNK)
+            for k in range(start, min(start + CHUNK, call.width), LANES):
+                value = load(x, k)
+                if address(call.norm):
+                    value = round_like(round_like(value * factor, x) * load(call.norm, k), x)
+                store_exact(target, k - start, value)
 
 
 @inline
@@ -73,8 +96,11 @@ def _inverse_rms(x: Any, width: int, eps: float) -> float:
 
 
 def multiply_block(call: Any, task: int) -> None:
+    if task == call.blocks[0]:  # Last, so that the next kernel finds these rows in the cache.
+        _fill_dead_rows(call, call.blocks[1])
+        return
     panels = call.columns // PANEL
-    block, panel = at(call.blocks, task // panels * BLOCK_WORDS), task % panels
+    block, panel = at(call.blocks, (task // panels + 1) * BLOCK_WORDS), task % panels
     first, count, sides = block[0], block[1], 1 + call.gated
     totals = _totals()
     for side in range(sides):
@@ -94,26 +120,29 @@ def _multiply_panel(call: Any, totals: Any, first: int, count: int, panel: int) 
     staged = _staged_block(call, first)
     # The first of several tiles reads a whole chunk early, so prefetching runs a chunk further on.
     lead = _PREFETCH_BYTES + (4 * PANEL * CHUNK // depth if count > TILE_ROWS else 0)
-    for index in range(0, count * PANEL, LANES):
-        store(totals, index, 0.0)
+    if address(call.scales):
+        prefetch(address(at(call.scales, panel * PANEL)), 4 * PANEL)
+    fill_zeros(totals, count * PANEL)
     for k in range(0, call.width, CHUNK):
         words = at(call.panels, (panel * call.width + k) // depth * PANEL)
         steps = min(CHUNK, call.width - k) // depth
-        multiply_rows(totals, at(staged, k * count), words, steps, count, address(words) + lead)
+        multiply_rows(
+            totals, at(staged, k * count), words, PANEL, steps, count, address(words) + lead
+        )
     if address(call.scales):
         for index in range(0, count * PANEL, LANES):
             scales = load(call.scales, panel * PANEL + index % PANEL)
-            store(totals, index, load(totals, index) * scales)
+            store(totals, index, load(totals, index) * INT8_UNIT * scales)
 
 
 @inline
 def _finish(call: Any, index: int, value: Any) -> None:
-    if address(call.residual):
-        value += load(call.residual, index)
-    if address(call.out):
-        store(call.out, index, value)
-    else:
+    if not address(call.out):
         store(call.float32_out, index, value)
+    elif address(call.residual):
+        store(call.out, index, value + load(call.residual, index))
+    else:
+        store(call.out, index, value)
 
 
 PRODUCT = Kernel(plan_product, multiply_block)

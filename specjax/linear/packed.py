@@ -112,7 +112,7 @@ def packed_product(
         out=result if narrow else Absent(x.dtype),
         float32_out=Absent(jnp.float32) if narrow else result,
         staged=jax.ShapeDtypeStruct((rows, round_up(width, CHUNK)), staged_dtype(x.dtype)),
-        blocks=jax.ShapeDtypeStruct((groups + rows // BLOCK_ROWS, BLOCK_WORDS), jnp.int32),
+        blocks=jax.ShapeDtypeStruct((1 + groups + rows // BLOCK_ROWS, BLOCK_WORDS), jnp.int32),
     )
     out = written["out" if narrow else "float32_out"]
     return out[..., : weight.shape[-2] // (1 + gated)].astype(out_dtype)

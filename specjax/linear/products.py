@@ -14,6 +14,7 @@ from specjax.cpu import PANEL
 from specjax.hardware import hardware
 from specjax.linear import dense
 from specjax.linear.dense import Norm
+from specjax.linear.grouped_tiles import tiled_product
 from specjax.linear.packed import PackedWeight, packed_product, unpack
 from specjax.linear.weights import Weight
 
@@ -101,7 +102,7 @@ def _xla_product(x: Array, weight: Weight, group_sizes: Array | None) -> Array:
     plain = unpack(weight) if isinstance(weight, PackedWeight) else weight
     if group_sizes is None:
         return dense.product(x, plain)
-    return dense.grouped_product(x, plain, group_sizes)
+    return tiled_product(x, plain, group_sizes)
 
 
 def _around(multiply: Any, options: _Options, operands: _Operands) -> Array:
@@ -142,7 +143,8 @@ def _call_kernel(options: _Options, operands: _Operands) -> Array:
     x, weight, scale, residual, group_sizes = operands
     columns = weight.shape[-2] // (1 + options.gated)
     odd_residual = residual is not None and (
-        residual.dtype != x.dtype or residual.shape != (*x.shape[:-1], columns)
+        not residual.dtype == x.dtype == options.out_dtype
+        or residual.shape != (*x.shape[:-1], columns)
     )
     odd_scale = scale is not None and scale.shape != x.shape[-1:]
     if weight.is_padded or columns % PANEL or odd_residual or odd_scale:
