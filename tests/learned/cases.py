@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from specjax.checkpoints import load_model
-from specjax.drafters.learned import Documents, load_network
+from specjax.drafters.learned import Documents, DrafterConfig, load_network, random_network
 from tests.support import DRAFTERS
 
 EAGLE3_CASES = ["eagle3_plain", "eagle3_norms", "eagle3_fc_norm", "eagle3_specforge"]
@@ -82,3 +82,22 @@ def block_outputs(network, target, docs, anchors):
 
 def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+
+
+# Drafters of which no upstream package has saved a case, as options of `DrafterConfig.for_target`.
+RANDOM_CASES = {
+    "three_modules": {"kind": "multi_layer_eagle"},
+    "one_module": {"kind": "multi_layer_eagle", "num_layers": 1, "sliding_window": 5},
+    "dspark_gated": {"kind": "dspark", "markov_head_type": "gated"},
+    "dspark_rnn": {"kind": "dspark", "markov_head_type": "rnn", "sample_from_anchor": False},
+}
+
+
+@cache
+def network_and_target(name):
+    if name not in RANDOM_CASES:
+        return golden(name).network, golden(name).target
+    options, target = RANDOM_CASES[name], golden_target()
+    if options["kind"] == "dspark":
+        options = options | {"num_layers": 1, "block_size": 4, "markov_rank": 8}
+    return random_network(DrafterConfig.for_target(target.config, **options), target), target

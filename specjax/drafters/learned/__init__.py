@@ -2,6 +2,7 @@
 
 from specjax.drafters.learned.config import BLOCK_KINDS, KINDS, OPTIONS, DrafterConfig
 from specjax.drafters.learned.dflash import DFlash2Network, DFlashNetwork, DSparkNetwork
+from specjax.drafters.learned.drafter import load_learned
 from specjax.drafters.learned.eagle3 import Eagle3Network
 from specjax.drafters.learned.export import save_network, serve_command
 from specjax.drafters.learned.loading import (
@@ -27,6 +28,7 @@ __all__ = [
     "MultiLayerNetwork",
     "create_network",
     "is_learned",
+    "load_learned",
     "load_network",
     "random_network",
     "save_network",
