@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from specjax import display
+
 
 @dataclass(frozen=True, repr=False)
 class Stats:
@@ -65,3 +67,7 @@ class Completion:
     pieces: list[str] = field(repr=False)
     from_draft: list[bool] = field(repr=False)
     stats: Stats = field(compare=False)
+
+    def _repr_html_(self) -> str:
+        pieces = self.pieces if any(self.pieces) else [f"{token} " for token in self.token_ids]
+        return display.coloured_html(pieces, self.from_draft, self.stats.tokens_per_step)

@@ -90,10 +90,16 @@ class Engine:
         prompts: Sequence[Prompt | Conversation],
         *,
         chat_template_kwargs: TemplateExtras = None,
+        first_index: int = 0,
         **sampling: Any,
     ) -> Iterator[tuple[int, Completion]]:
-        """Completions as they finish, each with its index in the list that `generate` gives."""
-        requests = self._requests.make(as_list(prompts, "prompts"), chat_template_kwargs, sampling)
+        """Completions as they finish, each with its index in the list that `generate` gives.
+
+        If `prompts` is the part of a longer list from `first_index` on, a seed gives each prompt
+        the tokens that it would get in that list.
+        """
+        prompts = as_list(prompts, "prompts")
+        requests = self._requests.make(prompts, chat_template_kwargs, sampling, first_index)
         return (
             (request.index, request.completion())
             for ended in self._serve(requests)

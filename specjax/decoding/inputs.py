@@ -41,12 +41,13 @@ class RequestMaker:
         items: Sequence[Prompt | Conversation],
         chat_template_kwargs: Mapping[str, Any] | None,
         sampling: dict[str, Any],
+        first_index: int = 0,
     ) -> list[Request]:
         """One request for each sample of each item, in order. All are checked before any runs."""
         settings, one_each = self._settings(sampling, len(items))
         entropy = agree(self._mesh, secrets.randbits(62))
         requests: list[Request] = []
-        for index, (item, params) in enumerate(zip(items, settings)):
+        for index, (item, params) in enumerate(zip(items, settings), first_index):
             try:
                 prompt = self._encode(item, chat_template_kwargs or {})
             except ValueError as error:

@@ -19,6 +19,12 @@ class Stream(Iterator[str]):
         """The whole answer with its statistics, once it has ended."""
         return self._request.completion() if self._request.finish_reason else None
 
+    @property
+    def from_draft(self) -> list[bool]:
+        """For each character given out so far, whether its token was an accepted draft."""
+        tokens = zip(self._request.text.pieces(), self._request.from_draft)
+        return [flag for piece, flag in tokens for _ in piece][: self._sent]
+
     def __next__(self) -> str:
         request = self._request
         for _ in self._progress:

@@ -1,7 +1,7 @@
 """How weights and rows are spread over a mesh of devices."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -45,6 +45,21 @@ def axes_size(mesh: Mesh | None, axes: Axes | None) -> int:
 def shard_rows(x: jax.Array, mesh: Mesh | None) -> jax.Array:
     """Spreads the first axis over the data axes, and keeps the rest whole on every device."""
     return constrain(x, mesh, PartitionSpec(split_axes(mesh, "rows", len(x))))
+
+
+def create_mesh(sizes: Mapping[str, int] | None) -> Mesh | None:
+    """A mesh from axis sizes. Without any, several hosts share the rows and one host has none."""
+    devices = jax.device_count()
+    if not sizes:
+        return jax.make_mesh((devices,), ("data",)) if jax.process_count() > 1 else None
+    known = math.prod(size for size in sizes.values() if size > 0)
+    shape = [devices // known if size == -1 else size for size in sizes.values()]
+    if min(shape) < 1 or math.prod(shape) > devices:
+        raise ValueError(
+            f"mesh is {dict(sizes)}, and there are {devices} devices; give positive sizes whose "
+            "product is at most that, and -1 for at most one axis that takes the rest"
+        )
+    return jax.make_mesh(tuple(shape), tuple(sizes))
 
 
 def auto_mesh(mesh: Mesh | None) -> Mesh | None:

@@ -1,6 +1,8 @@
 """From a row of one of the usual data set formats to its prompt."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +61,11 @@ class Row:
             if prompt[0]["role"] != "system":
                 prompt = [{"role": "system", "content": system}, *prompt]
         return self._unanswered(prompt) if is_conversation(prompt) and not keep_answer else prompt
+
+    def prompt_for(self, tokenizer: Any, *, raw: bool = False) -> Prompt:
+        """The prompt, with text made a user's message if the tokenizer has a chat template."""
+        is_chat = not raw and tokenizer is not None and tokenizer.has_chat_template
+        return as_conversation(self.prompt()) if is_chat else self.prompt()
 
     def later_turns(self) -> list[str]:
         """The user's messages after the first, in a row of `turns`."""
@@ -120,6 +127,18 @@ class Row:
         if not roles:
             raise self._fault("the conversation has only the assistant's messages; add a user's")
         return conversation[: len(roles)]
+
+
+@contextmanager
+def naming_rows(rows: Sequence[Row]) -> Iterator[None]:
+    """Adds the file and line to an engine's error about the prompt with some index."""
+    try:
+        yield
+    except (ValueError, FloatingPointError) as error:
+        if found := re.search(r"^Prompt (\d+): |(?<=logits for )prompt (\d+)", str(error)):
+            where = rows[int(found[1] or found[2])].where
+            error.args = (str(error).replace(found[0], f"{where}: " if found[1] else where, 1),)
+        raise
 
 
 def _is_text_part(part: Any) -> bool:

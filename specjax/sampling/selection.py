@@ -34,8 +34,10 @@ def top_candidates(
 
 
 def _top_k(values: Array, k: int) -> tuple[Array, Array]:
-    # Without the barrier, XLA falls back to a full sort as soon as a caller slices the result.
-    return lax.optimization_barrier(tuple(lax.top_k(values, k)))
+    # Without barriers, XLA falls back to a full sort as soon as a caller slices a result. One
+    # barrier around both results aborts its compiler on a mesh of GPUs.
+    best, ids = lax.top_k(values, k)
+    return lax.optimization_barrier(best), lax.optimization_barrier(ids)
 
 
 def argmax(logits: Float[Array, "... vocab"]) -> Int[Array, "..."]:
