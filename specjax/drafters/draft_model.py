@@ -19,7 +19,14 @@ from specjax.drafters.interface import (
     StateSizes,
     TargetPass,
 )
-from specjax.drafters.trees import Level, Prediction, TreeShape, draft_tree, pass_cost
+from specjax.drafters.trees import (
+    Level,
+    Prediction,
+    TreeShape,
+    draft_tree,
+    drafter_quantization,
+    pass_cost,
+)
 from specjax.hardware import hardware
 from specjax.models import Decoder
 from specjax.structures import SpeculativeProposals
@@ -130,12 +137,10 @@ def _is_target(model: Checkpoint | Decoder, target: Decoder) -> bool:
 
 def _load(model: Checkpoint | Decoder, target: Decoder, options: DrafterOptions) -> Decoder:
     if isinstance(model, Checkpoint):
-        # On a CPU a pass costs the reading of its weights, and rounding them costs few drafts.
-        small = hardware() == "cpu" and target.dtype != jnp.float32
         model = load_model(
             model,
             dtype=target.dtype,
-            quantize="int8" if small else target.placement.quantize,
+            quantize=drafter_quantization(target),
             mesh=target.mesh,
             random_weights=options.random_weights,
             progress=options.progress,

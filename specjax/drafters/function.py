@@ -40,10 +40,10 @@ class FunctionDrafter(SpeculativeProposer):
         wanted = "return one or more integer ids in one dimension, with -1 for none"
         try:
             result = self.propose(jnp.where(jnp.arange(len(tokens)) < length, tokens, PAD), length)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        except (TypeError, IndexError) as error:
             raise ValueError(
-                f"the drafter {name} cannot be traced, so its control flow and shapes must not"
-                f" depend on `tokens` or `length`: {str(error).partition(chr(10))[0]}"
+                f"the drafter {name} cannot be traced as propose(tokens, length), whose control"
+                f" flow and shapes must not depend on values: {str(error).partition(chr(10))[0]}"
             ) from error
         try:
             drafts = jnp.asarray(result)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.drafters.calibration import Guesses
 from specjax.drafters.candidates import pool
@@ -18,7 +18,7 @@ from specjax.drafters.interface import (
     StateSizes,
     TargetPass,
 )
-from specjax.drafters.recycling import CANDIDATES, ORDERS, RecyclingTables, Suffixes
+from specjax.drafters.recycling import CANDIDATES, SPAN, RecyclingTables, Suffixes
 from specjax.drafters.trees import TreeShape
 from specjax.models import Decoder
 from specjax.sampling import TokenHistory, gumbel_noise, top_candidates
@@ -29,12 +29,16 @@ REACH = 10
 ROUND_PRICE = 0.01
 """The tokens that a round of look-ups must promise."""
 _NO_TOKEN = -2  # Before the text's start. It must not match padding.
-_CHILDREN = 10
+_CHILDREN = 14
+# Even a rejected draft fills the tables, which is worth about this many tokens later on.
+_LESSON = 0.02
 
-# The weight of each source of candidates, against a weight of 1 for "none of them".
-_TABLE_WEIGHTS = np.array([0.5, 1.0, 1.5, 2.0, 4.0], np.float32)
-_MATCH_WEIGHTS = np.array([0, 0.2, 0.7, 1.5, 2.5, 4, 5, 6, 8, 10, 20], np.float32)
-_SHARPNESS = 1.5
+# How much each source of candidates counts, fitted to SmolLM2-1.7B's answers to training prompts.
+_TABLE_WEIGHTS = np.array([9, 7, 19, 100, 1.5, 3.7], np.float32)
+_MATCH_WEIGHTS = np.array([0, 0.5, 3.7, 7, 15, 25, 32, 45, 45, 45, 200], np.float32)  # By length.
+_COMMON_WEIGHT = 5.0
+_TRUST = 0.88  # The chance that any source knows the next token.
+_FOLLOWER_SHARE = 0.35  # Of an entry, for the token that really followed.
 
 
 class LookupDrafter(SpeculativeProposer):
@@ -72,8 +76,12 @@ class LookupDrafter(SpeculativeProposer):
         # A copy may run as deep as the budget, since rounds are cheap.
         growth = replace(self.shape, depth=self.shape.depth or budget).growth(budget)
         inherited = before_root(context.history)
+        if context.prices is not None:
+            context = replace(context, prices=context.prices - _LESSON)
         proposals, _ = grow(self.shape.limit(context), growth, expand, inherited=inherited)
-        return replace(proposals, parents=None) if self.shape.top_k == 1 else proposals, state
+        parents = None if self.shape.top_k == 1 else proposals.parents
+        values = jnp.where(proposals.valid(), jnp.minimum(proposals.values + _LESSON, 1), 0)
+        return replace(proposals, parents=parents, values=values), state
 
     def children(
         self, tables: RecyclingTables, context: DraftContext, frontier: Frontier
@@ -82,14 +90,14 @@ class LookupDrafter(SpeculativeProposer):
         suffixes = jnp.concatenate(
             [frontier.token_ids[..., None], frontier.inherited[..., :-1]], -1
         )
-        ids, weights, groups = _evidence(tables, context.history, suffixes)
+        ids, probs, groups = _evidence(tables, context.history, suffixes)
         sampling = context.sampling
         # The noise is hidden from drafts that a ratio rule will test.
         noisy = (sampling.temperature > 0) & (sampling.shared_noise | (not self.chains))
         positions = context.history.lengths[:, None] + frontier.depths
         noise = gumbel_noise(sampling, positions[..., None], ids)
-        weights *= jnp.where(noisy[:, None, None], jnp.exp(noise - 0.6), 1)
-        priors = weights / (1 + weights.sum(-1, keepdims=True))
+        weights = probs * jnp.where(noisy[:, None, None], jnp.exp(noise - np.euler_gamma), 1)
+        priors = weights / (1 + (weights - probs).sum(-1, keepdims=True))
         priors, best = top_candidates(priors, min(self.shape.top_k or _CHILDREN, _CHILDREN))
         ids, groups = (jnp.take_along_axis(array, best, axis=-1) for array in (ids, groups))
         first = jnp.arange(ids.shape[-1]) == 0
@@ -134,44 +142,56 @@ def longest_match(
 def _evidence(
     tables: RecyclingTables, history: TokenHistory, suffixes: Int[Array, "B W n"]
 ) -> tuple[Int[Array, "B W C"], Float[Array, "B W C"], Int[Array, "B W C"]]:
-    """The best candidates, their weights, and their groups for calibration."""
+    """The best candidates, their probabilities, and their groups for calibration."""
     length, position = longest_match(history, suffixes)
     copied = jnp.where(length > 0, take_nodes(history.tokens, position), PAD)[..., None]
     recycled, probs = tables.read(suffixes)
+    found, (common, shares) = recycled[..., 0] >= 0, tables.common
 
-    def joined(match: Array, from_tables: Array) -> Array:
-        return jnp.concatenate([match, from_tables.reshape(*length.shape, -1)], axis=-1)
+    def joined(match: Array, from_tables: Array, anywhere: Array) -> Array:
+        anywhere = jnp.broadcast_to(anywhere, (*length.shape, CANDIDATES))
+        return jnp.concatenate([match, from_tables.reshape(*length.shape, -1), anywhere], axis=-1)
 
     match_weight = jnp.asarray(_MATCH_WEIGHTS)[length][..., None]
-    all_weights = joined(match_weight, probs * _TABLE_WEIGHTS[:, None])
-    ids, weights = pool(joined(copied, recycled), all_weights, _CHILDREN)
-    known = (recycled[..., 0] >= 0) * np.arange(1, len(ORDERS) + 1)
-    return ids, weights, 2 * known.max(-1, keepdims=True) + (ids == copied)
+    weights = joined(match_weight, probs * _TABLE_WEIGHTS[:, None], shares * _COMMON_WEIGHT)
+    ids, weights = pool(joined(copied, recycled, common), weights, _CHILDREN)
+    total = match_weight + (found * _TABLE_WEIGHTS).sum(-1, keepdims=True) + _COMMON_WEIGHT
+    return ids, _TRUST * weights / total, 2 * found.sum(-1, keepdims=True) + (ids == copied)
 
 
 def _learn(tables: RecyclingTables, history: TokenHistory, seen: TargetPass) -> RecyclingTables:
-    """Records the target's best tokens after every root, draft and prompt token of a pass."""
+    """Records the target's best tokens after every token of a pass, and what really followed."""
+    ids, probs = _predictions(seen)
+    flat, batch = jnp.arange(len(ids)), seen.batch
+    kept = ((seen.kept == flat[:, None]) & seen.kept_batch.valid).any(-1)
+    followed = kept & (batch.positions + 1 < history.lengths[batch.rows])
+    follower = history.tokens[batch.rows, batch.positions + 1][:, None]
+    share = followed[:, None] * (1 - (1 - _FOLLOWER_SHARE) * probs.sum(-1, keepdims=True))
+    ids = jnp.concatenate([follower, ids], axis=-1)
+    probs = jnp.concatenate([share, probs * (1 - _FOLLOWER_SHARE * followed[:, None])], axis=-1)
+    return tables.write(_suffixes(history, seen), ids, probs, batch.valid, kept)
+
+
+def _predictions(seen: TargetPass) -> tuple[Int[Array, "T C"], Float[Array, "T C"]]:
+    """The target's best tokens after each flat token; probability 0 where it was not asked."""
     scores, flat = seen.scores, jnp.arange(len(seen.token_ids))
     assert scores.logits is not None and scores.metadata is not None
     logits, ids = top_candidates(scores.logits, min(CANDIDATES, scores.logits.shape[-1]))
     gathered = (scores.metadata.logits_indices == flat[:, None]) & seen.scored
     rows, scored = gathered.argmax(-1), gathered.any(-1)
     logits, ids = logits[rows], ids[rows]
-    if seen.prompt_top_ids is not None and seen.prompt_top_logprobs is not None:
+    if seen.prompt_top_ids is not None and seen.prompt_top_ids.size:
         ids = jnp.where(seen.is_prompt[:, None], seen.prompt_top_ids, ids)
         logits = jnp.where(seen.is_prompt[:, None], seen.prompt_top_logprobs, logits)
         scored |= seen.is_prompt
-    padding = ((0, 0), (0, CANDIDATES - ids.shape[1]))
-    probs = jnp.pad(jnp.nan_to_num(jax.nn.softmax(_SHARPNESS * logits)), padding)
-    kept: Bool[Array, " T"] = ((seen.kept == flat[:, None]) & seen.kept_batch.valid).any(-1)
-    return tables.write(_suffixes(history, seen), jnp.pad(ids, padding), probs, scored, kept)
+    return ids, jnp.where(scored[:, None], jnp.nan_to_num(jax.nn.softmax(logits)), 0)
 
 
 def _suffixes(history: TokenHistory, seen: TargetPass) -> Suffixes:
     """The suffix that ends at each flat token: up its branch, and on into the history."""
     rows, positions = seen.batch.rows, seen.batch.positions
     at, columns = jnp.arange(len(rows)), []
-    for back in range(ORDERS[-1]):
+    for back in range(SPAN):
         earlier = jnp.where(positions >= back, history.tokens[rows, positions - back], _NO_TOKEN)
         columns.append(jnp.where(at >= 0, seen.token_ids[at], earlier))
         at = jnp.where(at >= 0, seen.previous[at], -1)

@@ -75,6 +75,12 @@ class Mixture(SpeculativeProposer):
         members = [member.bind(target, options) for member in self.members]
         for member, bound in zip(self.members, members):
             _check_member(type(member).__name__, bound, target)
+        if any(member.cost for member in members):
+            # Beside a neural drafter these gain nothing, and they take the head over all prompts.
+            members = [
+                member.replace(prompt_candidates=0) if isinstance(member, LookupDrafter) else member
+                for member in members
+            ]
         return Mixture(members).replace(options=replace(options, progress=None))
 
     def scratch_slots(self, budget: int) -> int:

@@ -5,21 +5,24 @@ from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int, Int32
 
 from specjax.drafters.candidates import pool, token_hash
+from specjax.sampling import top_candidates
 from specjax.structures import PAD
 
-ORDERS = np.array([1, 2, 3, 5, 8])
-"""There is one table for contexts of each of these lengths."""
+CONTEXTS = ((0,), (0, 1), (0, 1, 2), tuple(range(8)), (1,), (0, 2))
+"""Each table's key, as distances from the last token. Two have a gap, and so match more often."""
+SPAN = 8
 CANDIDATES = 8
+
+_IN_CONTEXT = np.array([[back in context for back in range(SPAN)] for context in CONTEXTS])
+# A long context that ends in a rejected draft hardly recurs, and would crowd out those that do.
+_TAKES_REJECTED = _IN_CONTEXT.sum(-1) < SPAN
 _MOST_ENTRIES = 1 << 16
-# The share of an entry that survives an update. Short contexts vary, so their average says more.
-_MEMORY = np.array([0.6, 0.5, 0.4, 0.3, 0.2], np.float32)
-# Longer contexts that end in a rejected draft hardly recur, and would crowd out those that do.
-_LONGEST_REJECTED = 3
+_MEMORY = 0.5  # The share of an entry that survives an update.
+_COUNTS_PER_TOKEN = 256  # Integers add up alike on every device that holds a copy.
 
 Suffixes = Int[Array, "*nodes reach"]
 """The tokens that end at each node, the last one first."""
@@ -30,20 +33,28 @@ Suffixes = Int[Array, "*nodes reach"]
 class RecyclingTables:
     """Hash tables in which a new context replaces the one that had its place."""
 
-    entries: Int32[Array, "orders entries fields"]
+    entries: Int32[Array, "tables entries fields"]
     """A context's hash, its candidates and their probabilities' bits, for one gather to read."""
+    counts: Int32[Array, " vocab"]
+    """How much the target expected each token after tokens that it met for the first time."""
+    common: tuple[Int[Array, " C"], Float[Array, " C"]]
+    """The best of `counts` and their shares: the candidates after a context that no table has."""
 
     @classmethod
     def create(cls, vocab_size: int) -> Self:
         size = min(_MOST_ENTRIES, 32 << vocab_size.bit_length())
-        return cls(jnp.zeros((len(ORDERS), size, 1 + 2 * CANDIDATES), jnp.int32))
+        return cls(
+            entries=jnp.zeros((len(CONTEXTS), size, 1 + 2 * CANDIDATES), jnp.int32),
+            counts=jnp.zeros(max(vocab_size, CANDIDATES), jnp.int32),
+            common=(jnp.full(CANDIDATES, PAD, jnp.int32), jnp.zeros(CANDIDATES, jnp.float32)),
+        )
 
     def read(
         self, suffixes: Suffixes
-    ) -> tuple[Int[Array, "*nodes orders C"], Float[Array, "*nodes orders C"]]:
+    ) -> tuple[Int[Array, "*nodes tables C"], Float[Array, "*nodes tables C"]]:
         """Each table's candidates and probabilities; -1 and 0 where it lacks the context."""
         tags, places = self._locate(suffixes)
-        entries = self.entries[np.arange(len(ORDERS)), places]
+        entries = self.entries[np.arange(len(CONTEXTS)), places]
         tag, ids, bits = jnp.split(entries, [1, 1 + CANDIDATES], axis=-1)
         found = tag == tags[..., None]
         return jnp.where(found, ids, PAD), jnp.where(found, bits.view(jnp.float32), 0)
@@ -51,38 +62,43 @@ class RecyclingTables:
     def write(
         self,
         suffixes: Int[Array, "T reach"],
-        ids: Int[Array, "T C"],
-        probs: Float[Array, "T C"],
+        ids: Int[Array, "T n"],
+        probs: Float[Array, "T n"],
         scored: Bool[Array, " T"],
         kept: Bool[Array, " T"],
     ) -> Self:
         """Blends the target's candidates after each `scored` token into the tables."""
         old_ids, old_probs = self.read(suffixes)
-        memory = _MEMORY[:, None] * (old_ids[..., :1] >= 0)
+        known = old_ids[..., :1] >= 0
+        counts, common = self._count(ids, probs * (scored[:, None] & ~known[:, 0]))
         ids, probs = pool(
-            jnp.concatenate([jnp.broadcast_to(ids[:, None], old_ids.shape), old_ids], axis=-1),
-            jnp.concatenate([(1 - memory) * probs[:, None], memory * old_probs], axis=-1),
+            jnp.concatenate([ids[:, None].repeat(len(CONTEXTS), 1), old_ids], axis=-1),
+            jnp.concatenate([(1 - _MEMORY * known) * probs[:, None], _MEMORY * old_probs], axis=-1),
             CANDIDATES,
         )
         tags, places = self._locate(suffixes)
-        bits = lax.bitcast_convert_type(probs, jnp.int32)
-        entries = jnp.concatenate([tags[..., None], ids, bits], axis=-1)
-        size = self.entries.shape[1]
-        writes = scored[:, None] & (kept[:, None] | (ORDERS <= _LONGEST_REJECTED))
-        places = jnp.where(writes, places, size).T
-        places = jnp.where(_outranked(places, kept), size, places)
-        orders = np.arange(len(ORDERS))[:, None]
-        return type(self)(self.entries.at[orders, places].set(entries.swapaxes(0, 1), mode="drop"))
+        new = jnp.concatenate([tags[..., None], ids, probs.view(jnp.int32)], axis=-1)
+        nowhere = self.entries.shape[1]
+        places = jnp.where(scored[:, None] & (kept[:, None] | _TAKES_REJECTED), places, nowhere)
+        places = jnp.where(_outranked(places.T, kept).T, nowhere, places)
+        entries = self.entries.at[np.arange(len(CONTEXTS)), places].set(new, mode="drop")
+        return type(self)(entries, counts, common)
+
+    def _count(self, ids: Array, probs: Array) -> tuple[Array, tuple[Array, Array]]:
+        counts = self.counts.at[ids].add((_COUNTS_PER_TOKEN * probs).astype(jnp.int32), mode="drop")
+        total = counts.sum()
+        best, ids = top_candidates(counts.astype(jnp.float32), CANDIDATES)
+        common = jnp.where(best > 0, ids, PAD), best / jnp.maximum(total, 1)
+        return jnp.where(total > 1 << 30, counts // 2, counts), common
 
     def _locate(self, suffixes: Suffixes) -> tuple[Array, Array]:
-        places = np.arange(ORDERS[-1])
-        hashes = token_hash(suffixes[..., None, : len(places)], places)
-        hashes = jnp.where(places < ORDERS[:, None], hashes, 0).sum(-1).astype(jnp.int32)
+        hashes = token_hash(suffixes[..., None, :SPAN], np.arange(SPAN))
+        hashes = jnp.where(_IN_CONTEXT, hashes, 0).sum(-1).astype(jnp.int32)
         # A tag is odd, so that no context matches an empty entry.
         return hashes | 1, (hashes >> 1) & (self.entries.shape[1] - 1)
 
 
-def _outranked(places: Int[Array, "orders T"], kept: Bool[Array, " T"]) -> Bool[Array, "orders T"]:
+def _outranked(places: Int[Array, "tables T"], kept: Bool[Array, " T"]) -> Bool[Array, "tables T"]:
     """Leaves one writer for each place, so that copies on several devices stay alike."""
     ranks = jnp.arange(len(kept)) + len(kept) * kept
     return ((places[..., None] == places[:, None]) & (ranks[:, None] < ranks)).any(-1)

@@ -14,6 +14,8 @@ from specjax.attention.ragged import MAX_TREE_SLOTS
 from specjax.drafters.calibration import Guesses
 from specjax.drafters.growth import Children, Frontier, Growth, grow, take_nodes
 from specjax.drafters.interface import DraftContext, DrafterOptions
+from specjax.hardware import hardware
+from specjax.models import Decoder
 from specjax.sampling import (
     add_noise,
     gumbel_noise,
@@ -27,13 +29,19 @@ from specjax.structures import PAD, SpeculativeProposals
 _MOST_PASSES = 12  # Of a tree whose depth is left open.
 _SHORTLIST = 16
 # A drafter's best token is the target's best more often than its probability says.
-_SHARPNESS = 1.3
+_SHARPNESS = 1.15
 _TOKENS_PER_STEP = 3.5
 # Between models of like size, weights say little about time, and speculation cannot pay anyway.
 _HIGHEST_PRICE = 0.2
 
 
-def pass_cost(drafter: Any, target: Any) -> float:
+def drafter_quantization(target: Decoder) -> str | None:
+    """On a CPU a pass costs the reading of its weights, and rounding them loses few drafts."""
+    fast = hardware() == "cpu" and target.dtype != jnp.float32
+    return "int8" if fast else target.placement.quantize
+
+
+def pass_cost(drafter: Any, target: Decoder) -> float:
     """The tokens that the engine makes in the time of one pass over the `drafter`'s weights."""
     drafter_bytes, target_bytes = (
         sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
