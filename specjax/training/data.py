@@ -12,11 +12,11 @@ from typing import NamedTuple
 from specjax.decoding import load
 from specjax.models import Decoder
 from specjax.prompts import read_rows
+from specjax.report import progress_bar, say
 from specjax.sampling import SamplingParams
 from specjax.training.answers import generate_answers
 from specjax.training.config import DataFile, TrainConfig
 from specjax.training.packing import Corpus, Source
-from specjax.training.report import progress_bar, say
 from specjax.training.rows import RowEncoder
 from specjax.training.run_folder import is_leader, wait_for_all
 from specjax.training.store import Document, TokenStore, writing
@@ -54,7 +54,8 @@ def prepare_corpus(config: TrainConfig, digests: Sequence[str], target: Decoder)
             tokenize_file(file, encoder, limit, store)
     wait_for_all("tokenized")
 
-    engine = functools.cache(lambda: load(target, max_length=limit))
+    # Full batches leave no idle arithmetic for drafts.
+    engine = functools.cache(lambda: load(target, drafter=None, max_length=limit))
     sources = []
     for file, store, params in zip(config.data, stores, settings):
         sources.append(Source(TokenStore(store.documents), file.weight))

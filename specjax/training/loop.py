@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from specjax.report import progress_bar, say
 from specjax.training.config import TrainConfig
 from specjax.training.metrics import means
 from specjax.training.optimizer import learning_rate
 from specjax.training.packing import Corpus
-from specjax.training.report import progress_bar, say
 from specjax.training.run_folder import Checkpoints, MetricsLog
 from specjax.training.trainer import Trainer
 

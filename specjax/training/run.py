@@ -1,7 +1,6 @@
 """`train`: from a config to an exported and measured drafter."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +14,8 @@ from specjax.decoding import load
 from specjax.drafters import load_drafter
 from specjax.drafters.learned import DraftNetwork, save_network, serve_command
 from specjax.models import Decoder
-from specjax.models.sharding import axes_size, model_axes, use_mesh
+from specjax.models.sharding import axes_size, create_mesh, model_axes, use_mesh
+from specjax.report import say
 from specjax.sampling import SamplingParams
 from specjax.training.config import TrainConfig, read_config
 from specjax.training.data import file_digest, prepare_corpus
@@ -24,7 +24,6 @@ from specjax.training.networks import plan_network
 from specjax.training.objectives import create_objective
 from specjax.training.optimizer import create_optimizer
 from specjax.training.packing import Corpus
-from specjax.training.report import say
 from specjax.training.run_folder import claim, wait_for_all
 from specjax.training.trainer import Trainer, replica_count
 
@@ -62,7 +61,7 @@ def train(
     config = read_config(config)
     if config.distributed and not jax.distributed.is_initialized():
         jax.distributed.initialize()
-    mesh = mesh or _create_mesh(config.mesh)
+    mesh = mesh or create_mesh(config.mesh)
     digests = [file_digest(file.path) for file in config.data]
     with claim(config.output, _identity(config, digests, mesh)):
         target = _load_target(config, mesh)
@@ -121,20 +120,6 @@ def _load_target(config: TrainConfig, mesh: Mesh | None) -> Decoder:
     return load_model(
         checkpoint, dtype=config.dtype or ("bfloat16" if is_half else None), mesh=mesh
     )
-
-
-def _create_mesh(sizes: Mapping[str, int] | None) -> Mesh | None:
-    devices = jax.device_count()
-    if not sizes:
-        return jax.make_mesh((devices,), ("data",)) if jax.process_count() > 1 else None
-    known = math.prod(size for size in sizes.values() if size > 0)
-    shape = [devices // known if size == -1 else size for size in sizes.values()]
-    if min(shape) < 1 or math.prod(shape) > devices:
-        raise ValueError(
-            f"mesh is {dict(sizes)}, and there are {devices} devices; give positive sizes whose "
-            "product is at most that, and -1 for at most one axis that takes the rest"
-        )
-    return jax.make_mesh(tuple(shape), tuple(sizes))
 
 
 def _batch_size(config: TrainConfig, target: Decoder) -> int:
