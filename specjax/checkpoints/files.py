@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +17,12 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
+GENERATION_CONFIG = "generation_config.json"
 SMALL_FILES = [
     CONFIG,
     WEIGHTS_INDEX,
     TOKENIZER,
-    "generation_config.json",
+    GENERATION_CONFIG,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -90,6 +92,12 @@ class Checkpoint:
             # The snapshot's folder is named after its commit, so all files are of one revision.
             _download(self.name, [*SMALL_FILES, *names], revision=self.folder.name)
 
+    def fetch_settings(self) -> None:
+        """Completes a cache that another library filled with only the config and the weights."""
+        absent = [n for n in (TOKENIZER, GENERATION_CONFIG) if not (self.folder / n).exists()]
+        if self.on_hub and absent:
+            _fetch_unless_known_absent(self.name, absent, revision=self.folder.name)
+
     @cached_property
     def tensors(self) -> Mapping[str, np.ndarray]:
         """The tensors by name, each mapped from its file when it is asked for."""
@@ -131,6 +139,29 @@ def _cached_folder(name: str) -> Path | None:
 
     config = try_to_load_from_cache(name, CONFIG)
     return Path(config).parent if isinstance(config, str) else None
+
+
+def _fetch_unless_known_absent(name: str, files: list[str], revision: str) -> None:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    unknown = [f for f in files if try_to_load_from_cache(name, f, revision=revision) is None]
+    if not unknown:
+        return
+    try:
+        _download(name, SMALL_FILES, revision)
+        for file in unknown:
+            # Asked for by name, a file that the hub lacks is noted in the cache as absent.
+            try:
+                hf_hub_download(name, file, revision=revision)
+            except errors.EntryNotFoundError as error:
+                if isinstance(error, errors.LocalEntryNotFoundError):
+                    raise
+    except (ValueError, OSError):
+        warnings.warn(
+            f"{name} is loaded without {' and '.join(unknown)}: they are not in the hub's cache,"
+            " and the hub could not be reached",
+            stacklevel=2,
+        )
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from specjax import models
-from specjax.checkpoints.files import Checkpoint
+from specjax.checkpoints.files import GENERATION_CONFIG, Checkpoint
 from specjax.checkpoints.layouts import SeparateTensors
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.models import Decoder, ModelConfig, ModelInfo, Placement
@@ -166,7 +166,8 @@ def _read_config(checkpoint: Checkpoint, names: Collection[str] | None = None) -
 
 
 def _read_info(checkpoint: Checkpoint) -> ModelInfo:
-    generation = checkpoint.optional_json("generation_config.json")
+    checkpoint.fetch_settings()
+    generation = checkpoint.optional_json(GENERATION_CONFIG)
     eos = generation.get("eos_token_id", checkpoint.config.get("eos_token_id"))
     eos_ids = tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,)
     if any(type(token) is not int for token in eos_ids):

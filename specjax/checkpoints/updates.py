@@ -61,14 +61,12 @@ def _copy_model(model: Decoder, source: Decoder) -> Decoder:
 
 
 def _named_arrays(weights: NamedWeights) -> dict[str, Any]:
-    try:
-        pairs = [
-            (name, a) for name, a in (weights.items() if isinstance(weights, Mapping) else weights)
-        ]
-    except (TypeError, ValueError):
+    items = weights.items() if isinstance(weights, Mapping) else weights
+    pairs: list[Any] = list(items) if isinstance(items, Iterable) else [None]
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise ValueError(
             f"weights is a {type(weights).__name__}; pass a model, or pairs of name and array"
-        ) from None
+        )
     arrays: dict[str, Any] = {}
     for name, array in pairs:
         if not isinstance(name, str) or not isinstance(array, jax.Array | np.ndarray):
@@ -100,9 +98,8 @@ def _tie_head(stored: dict[str, Any]) -> None:
     table = stored.setdefault(EMBEDDING, head)
     if table is head:
         return
-    if table.shape != head.shape or not jnp.array_equal(
-        table, jax.device_put(head, getattr(table, "sharding", None))
-    ):
+    beside = getattr(table, "sharding", None)
+    if table.shape != head.shape or not jnp.array_equal(table, jax.device_put(head, beside)):
         raise ValueError(f"{HEAD} differs from {EMBEDDING}, but the model ties them; pass only one")
 
 
@@ -113,11 +110,8 @@ def _update(
     spec: WeightSpec,
     old: Any,
 ) -> Any:
-    if (
-        spec.experts
-        and (stacked := stored.get(stacked_name(spec))) is not None
-        and stacked.shape == spec.shape
-    ):
+    stacked = stored.get(stacked_name(spec)) if spec.experts else None
+    if stacked is not None and stacked.shape == spec.shape:
         return _place(placement, spec, [stacked])
     names = [name for name, _ in spec.tensors()]
     if not any(name in tensors for name in names):
@@ -129,10 +123,9 @@ def _update(
 def _place(placement: Placement, spec: WeightSpec, parts: list[Any]) -> Any:
     """Joins a weight on its own devices, from its tensors or from its experts already stacked."""
     sharding: Any = placement.sharding(spec) or SingleDeviceSharding(jax.local_devices()[0])
-    single_experts = placement.mesh is not None and parts[0].ndim < len(spec.shape)
-    parts = jax.device_put(
-        parts, sharding.update(spec=PartitionSpec()) if single_experts else sharding
-    )
+    # A single expert's tensor lacks the axis that is split.
+    whole = placement.mesh is not None and parts[0].ndim < len(spec.shape)
+    parts = jax.device_put(parts, sharding.update(spec=PartitionSpec()) if whole else sharding)
     runs = spec.interleaving(placement.mesh)
     joined = _join(parts, runs, spec.shape, placement.dtype_of(spec), sharding)
     return jax.block_until_ready(placement.place(spec, joined))

@@ -37,7 +37,7 @@ def product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
     span = 128 if wide else 64
 
     def body(rows: Ref, groups: Ref, live: Ref, matrices: Ref, out: Ref, *scratch: Ref) -> None:
-        row_ring, matrix_ring, *widened = scratch
+        ring, *widened = scratch
         tile, columns = lax.axis_index("tile"), pl.ds(lax.axis_index("span") * span, span)
 
         def load() -> None:
@@ -46,21 +46,19 @@ def product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
             @pl.loop(0, steps)
             def _(step: Array) -> None:
                 depth = pl.ds(step * _DEPTH, _DEPTH)
-                row_ring.fill(step, rows.at[tile, :, depth])
-                matrix_ring.fill(step, matrices.at[group, columns, depth])
+                matrix = matrices.at[group, columns, depth]
+                ring.fill(step, {"rows": rows.at[tile, :, depth], "matrix": matrix})
 
-            row_ring.drain(jnp.int32(steps))
-            matrix_ring.drain(jnp.int32(steps))
+            ring.drain(jnp.int32(steps))
 
         def accumulate(sums: Ref) -> Array:
             @pl.loop(0, steps)
             def _(step: Array) -> None:
-                matrix = matrix_ring.wait(step)
-                matrix = _widen(matrix, *widened) if widened else matrix
-                plgpu.wgmma(sums, row_ring.wait(step), matrix.transpose((1, 0)))
+                arrived = ring.wait(step)
+                matrix = _widen(arrived["matrix"], *widened) if widened else arrived["matrix"]
+                plgpu.wgmma(sums, arrived["rows"], matrix.transpose((1, 0)))
                 plgpu.wgmma_wait(0)
-                row_ring.free(step)
-                matrix_ring.free(step)
+                ring.free(step)
 
             return sums[...]
 
@@ -69,21 +67,19 @@ def product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
 
         pl.when(tile < live[0])(lambda: specialize(1, compute, load))
 
-    row_ring = Ring.of(operand_buffer((_STAGES, TILE, _DEPTH), dtype), groups=1)
     out_type = jax.ShapeDtypeStruct((count, TILE, outputs), jnp.float32)
-    scratch = row_ring, *_matrix_buffers(span, weight.dtype, dtype)
     grid = {"tile": count, "span": outputs // span}
-    return launch(body, out_type, scratch, grid, groups=1)(*tiles, weight)
+    return launch(body, out_type, _scratch(span, weight.dtype, dtype), grid, 1)(*tiles, weight)
 
 
-def _matrix_buffers(span: int, stored: jnp.dtype, dtype: jnp.dtype) -> tuple[Ref, ...]:
-    """The ring that weights arrive in and, for int8, the buffer that they are widened into."""
-    shape = _STAGES, span, _DEPTH
+def _scratch(span: int, stored: jnp.dtype, dtype: jnp.dtype) -> tuple[Ref, ...]:
+    """The ring that operands arrive in and, for int8, the buffer that weights are widened into."""
+    rows, matrix = operand_buffer((TILE, _DEPTH), dtype), operand_buffer((span, _DEPTH), dtype)
     if stored != jnp.int8:
-        return (Ring.of(operand_buffer(shape, dtype), groups=1),)
+        return (Ring.of({"rows": rows, "matrix": matrix}, _STAGES, groups=1),)
     transforms = plgpu.TilingTransform((8, _DEPTH)), plgpu.SwizzleTransform(_DEPTH)
-    narrow = plgpu.SMEM(shape, stored, transforms=transforms)
-    return Ring.of(narrow, groups=1), operand_buffer(shape[1:], dtype)
+    narrow = plgpu.SMEM(matrix.shape, stored, transforms=transforms)
+    return Ring.of({"rows": rows, "matrix": narrow}, _STAGES, groups=1), matrix
 
 
 def _widen(narrow: Ref, wide: Ref) -> Ref:

@@ -258,7 +258,11 @@ class Decoder(nnx.Module):
 
 @partial(jax.jit, static_argnames="mesh")
 def _logits(head: Linear, normed: Array, mesh: Mesh | None) -> Array:
-    return shard_rows(head(normed, out_dtype=jnp.float32), mesh)
+    logits = head(normed.reshape(-1, normed.shape[-1]), out_dtype=jnp.float32)
+    # Told only that the logits end up whole, XLA would gather the weights instead.
+    split = PartitionSpec(*map(partial(split_axes, mesh), ("rows", "vocab"), logits.shape))
+    logits = shard_rows(constrain(logits, mesh, split), mesh)
+    return logits.reshape(*normed.shape[:-1], logits.shape[-1])
 
 
 def _block_mask(window: int | None, documents: Array | None, rows: int, length: int) -> Any:

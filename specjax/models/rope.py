@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -38,7 +39,9 @@ class Rope:
 
     def __call__(self, positions: Int[Array, "*tokens"]) -> Angles:
         angles = positions[..., None].astype(jnp.float32) * np.float32(self.frequencies)
-        return Angles(self.magnitude * jnp.cos(angles), self.magnitude * jnp.sin(angles))
+        cos, sin = self.magnitude * jnp.cos(angles), self.magnitude * jnp.sin(angles)
+        # Without the barrier, XLA computes them anew for each head of each layer.
+        return jax.lax.optimization_barrier(Angles(cos, sin))
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any], head_dim: int, max_length: int) -> "Rope":

@@ -2,6 +2,7 @@
 
 import shutil
 from fnmatch import fnmatch
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -34,15 +35,24 @@ class Hub:
                 shutil.copyfile(path, self.snapshot / path.name)
         return str(self.snapshot)
 
+    def download_file(self, name, file, revision):
+        if not (Path(self.download(name, revision, [file])) / file).exists():
+            absent = self.repository / ".no_exist" / COMMIT
+            absent.mkdir(parents=True, exist_ok=True)
+            (absent / file).touch()
+            raise errors.EntryNotFoundError(file)
+
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.download_file)
     return hub
 
 
+@pytest.mark.filterwarnings("error:.*is loaded without")
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     load_model(NAME, random_weights=True)
     assert not list(hub.snapshot.glob("*.safetensors"))
@@ -50,6 +60,16 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     assert not (hub.snapshot / "expected.safetensors").exists()
     hub.error = ConnectionError("no network")
     assert_same_weights(load_model(NAME, dtype="float32"), golden_model(CASE))
+
+
+def test_a_cache_without_the_settings_is_completed_or_warned_of(hub):
+    settings = load_model(NAME).info.generation_config
+    (hub.snapshot / "generation_config.json").unlink()
+    hub.error = ConnectionError("no network")
+    with pytest.warns(UserWarning, match="loaded without generation_config.json:"):
+        assert load_model(NAME).info.generation_config == {}
+    hub.error = None
+    assert load_model(NAME).info.generation_config == settings != {}
 
 
 def test_an_interrupted_download_is_completed(hub):

@@ -6,7 +6,13 @@ import numpy as np
 from specjax.attention import PAGE_SIZE
 from specjax.decoding.budget import free_prices
 from specjax.decoding.pages import PagePool
-from specjax.decoding.programs import count_replicas, jit_program, start_program, step_program
+from specjax.decoding.programs import (
+    across_replicas,
+    count_replicas,
+    jit_program,
+    start_program,
+    step_program,
+)
 from specjax.decoding.replica import Limits, Replica
 from specjax.decoding.shapes import fixed_shape
 from specjax.decoding.step import Controls
@@ -14,8 +20,8 @@ from specjax.drafters import StateSizes
 from specjax.sampling import SamplingBatch
 
 
-def lower_step(model, drafter, *, rows=1, drafts=31, pages=1024, length=2048):
-    """The lowered loop of steps and its abstract state. `model` is abstract and has a mesh."""
+def abstract_step(model, drafter, *, rows=1, drafts=31, pages=1024, length=2048):
+    """The loop of steps, its arguments and the donated one. `model` is abstract and has a mesh."""
     mesh, shape = model.mesh, fixed_shape(rows, drafts if drafter else 0)
     weights, structure = jax.tree.flatten((model, drafter))
     replica = Replica(PagePool(pages, PAGE_SIZE), Limits(length, drafts, 128, 1))
@@ -28,6 +34,5 @@ def lower_step(model, drafter, *, rows=1, drafts=31, pages=1024, length=2048):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         start = start_program(StateSizes(rows, pages, PAGE_SIZE), None)
         started = jit_program(start, structure, None, mesh).lower(weights, None, ()).compile()
-        state = started.out_info[0]
-        step = jit_program(step_program(shape, None, mesh), structure, state, mesh)
-        return step.lower(weights, state, inputs), state
+    step = across_replicas(step_program(shape, None, mesh), mesh)
+    return step, (model, drafter, started.out_info[0], inputs), 2

@@ -14,7 +14,6 @@ from tests.models.cases import (
     CASES,
     assert_close,
     expected,
-    golden_model,
     square_mesh,
     tensors_of,
 )
