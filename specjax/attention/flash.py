@@ -221,7 +221,8 @@ def _forward(name: str, q: Array, k: Array, v: Array, pattern: Pattern) -> tuple
 
 def _backward(name: str, saved: Any, d_out: Array) -> tuple[Any, ...]:
     q, k, v, out, lse, pattern = saved
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1).swapaxes(1, 2)
+    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1)
+    delta = delta.swapaxes(1, 2) * pattern.settings.scale
     return *vary_like(_backend(name).backward(q, k, v, d_out, lse, delta, pattern), q), None
 
 

@@ -63,7 +63,7 @@ class MaskProgram:
         result = self.code.jaxpr.outvars[0]
         return frozenset() if isinstance(result, Literal) else self._dependencies()[result]
 
-    def split(self, *indices: Array) -> tuple[Callable[..., Array], tuple[Array, ...]]:
+    def split(self, *indices: Array) -> tuple[Callable[..., Array], dict[str, Array]]:
         """Separates what a kernel must do per pair from what XLA can do beforehand.
 
         Kernels cannot gather. But most look-ups depend on the query or on the key alone, and
@@ -74,31 +74,31 @@ class MaskProgram:
             indices: The batch rows, heads, queries and keys.
 
         Returns:
-            An elementwise `rule(q_index, kv_index, *tiles)`, and the tables that the tiles are
-            cut from. A table has four axes, of size 1 where it does not vary.
+            An elementwise `rule(load)`, and tables with four axes, of size 1 where they do not
+            vary. `load(name)` must give the rule a tile of that table.
         """
         jaxpr, depends = self.code.jaxpr, self._dependencies()
         joint = [eqn for eqn in jaxpr.eqns if depends[eqn.outvars[0]] >= {QUERY, KEY}]
         if not all(map(_fits_kernels, joint)):
-            table = tabulate(self, indices, self.axes()).astype(jnp.int8)
-            return lambda q, kv, tile: tile.astype(jnp.int32) != 0, (table,)
+            pairs = tabulate(self, indices, self.axes()).astype(jnp.int8)
+            return lambda load: load("pairs").astype(jnp.int32) != 0, {"pairs": pairs}
 
-        known = {*jaxpr.invars[QUERY:], *(eqn.outvars[0] for eqn in joint)}
+        made = {eqn.outvars[0] for eqn in joint}
         used = [var for eqn in joint for var in eqn.invars] + jaxpr.outvars
-        inputs = list(dict.fromkeys(v for v in used if isinstance(v, Var) and v not in known))
+        inputs = dict.fromkeys(var for var in used if isinstance(var, Var) and var not in made)
+        named = {f"mask_{index}": var for index, var in enumerate(inputs)}
 
         def table_of(var: Var) -> Array:
             axes = depends[var] if KEY in depends[var] else depends[var] | {QUERY}
             table = tabulate(lambda *at: self._value(var, jaxpr.eqns, at), indices, axes)
             return table.astype(jnp.int32) if table.dtype == bool else table
 
-        def rule(q_index: Array, kv_index: Array, *tiles: Array) -> Array:
-            values = dict(zip(jaxpr.invars[QUERY:], (q_index, kv_index)))
-            for var, tile in zip(inputs, tiles):
-                values[var] = tile != 0 if _dtype(var) == "bool" else tile
-            return _evaluate(jaxpr.outvars[0], joint, values, q_index.shape)
+        def rule(load: Callable[[str], Array]) -> Array:
+            tiles = {var: load(name) for name, var in named.items()}
+            values = {var: x != 0 if _dtype(var) == "bool" else x for var, x in tiles.items()}
+            return _evaluate(jaxpr.outvars[0], joint, values, next(iter(tiles.values())).shape)
 
-        return rule, tuple(map(table_of, inputs))
+        return rule, {name: table_of(var) for name, var in named.items()}
 
     def _value(self, var: Any, eqns: Sequence[JaxprEqn], indices: Sequence[Array]) -> Array:
         jaxpr = self.code.jaxpr

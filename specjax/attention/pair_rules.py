@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -12,82 +11,76 @@ from specjax.attention.mask_program import MaskProgram
 from specjax.attention.pattern import Pattern, Schedule, Settings, pad_axis
 from specjax.attention.softmax import NO_PEAK, score_gradient, softmax_weights
 
-
-class Tables(NamedTuple):
-    """Values per query, per key or per pair, as `[B or 1, H or 1, rows or 1, columns or 1]`."""
-
-    mask: tuple[Array, ...]
-    seeds: Array | None
-
-
-class Tile(NamedTuple):
-    """A kernel's view of one tile. All are functions, so that only what is used is computed."""
-
-    rows: Callable[[], Array]
-    columns: Callable[[], Array]
-    load: Callable[[Array], Array]
+# Values per query, per key or per pair, each as `[B or 1, H or 1, rows or 1, columns or 1]`.
+Tables = dict[str, Array]
+# How a kernel gets the named table's values for the tile at hand, in the tile's shape.
+Load = Callable[[str], Array]
 
 
 @dataclass(frozen=True)
 class PairRules:
-    """The static side of a kernel's pattern. Rows are queries, or keys if `transposed`."""
+    """The static side of a kernel's pattern."""
 
     settings: Settings
-    transposed: bool
-    rule: Callable[..., Array]
-    # False if it is known at trace time that every tile is full or empty.
-    has_partial_tiles: bool
+    # None if it is known at trace time that every tile is full or empty.
+    visible: Callable[[Load], Array] | None
 
-    def masked(self, scores: Array, tile: Tile, tables: Tables) -> Array:
-        """The scores with -inf where the pair does not attend."""
-        indices = (
-            (tile.columns(), tile.rows()) if self.transposed else (tile.rows(), tile.columns())
-        )
-        return jnp.where(self.rule(*indices, *map(tile.load, tables.mask)), scores, -jnp.inf)
+    def masked(self, scores: Array, load: Load) -> Array:
+        """The scores of a partial tile, with -inf where the pair does not attend."""
+        return scores if self.visible is None else jnp.where(self.visible(load), scores, -jnp.inf)
 
-    def dropout(self, tile: Tile, tables: Tables) -> Callable[[Array], Array]:
-        """A function that applies this tile's dropout."""
-        if tables.seeds is None:
-            return lambda weights: weights
-        keys = tile.rows() if self.transposed else tile.columns()
-        factor = dropout_factor(tile.load(tables.seeds), keys, self.settings.dropout)
-        return lambda weights: weights * factor
+    def dropped(self, weights: Array, load: Load) -> Array:
+        """The weights after dropout."""
+        rate = self.settings.dropout
+        return weights * dropout_factor(load("seeds"), load("keys"), rate) if rate else weights
 
-    def gradients(
-        self, scores: Array, d_probs: Array, lse: Array, delta: Array, tile: Tile, tables: Tables
-    ) -> tuple[Array, Array]:
+    def gradients(self, scores: Array, d_probs: Array, load: Load) -> tuple[Array, Array]:
         """The gradient of the scores, and the weights that the values were multiplied by."""
-        drop, scale = self.dropout(tile, tables), self.settings.scale
-        probs = softmax_weights(scores, lse, scale)
-        return score_gradient(probs, drop(d_probs), delta, scale), drop(probs)
+        probs = self.probabilities(scores, load)
+        d_probs = self.dropped(d_probs, load)
+        d_scores = score_gradient(probs, d_probs, load("delta"), self.settings.scale)
+        return d_scores, self.dropped(probs, load)
+
+    def probabilities(self, scores: Array, load: Load) -> Array:
+        """The forward pass's weights before dropout."""
+        return softmax_weights(scores, load("lse"), self.settings.scale)
 
 
 def prepare(
-    pattern: Pattern, block_rows: int, block_columns: int, transposed: bool = False
+    pattern: Pattern,
+    shape: tuple[int, int],
+    statistics: tuple[Array, Array] | None = None,
+    transposed: bool = False,
 ) -> tuple[PairRules, Schedule, Tables]:
-    """What a kernel with such tiles needs, for inputs that are padded to whole tiles."""
+    """What a kernel needs, for inputs that are padded to whole tiles.
+
+    Args:
+        pattern: The call's pattern.
+        shape: The rows and columns of a tile.
+        statistics: For a backward pass, the log-sums and deltas, as `[B, H, Q]`.
+        transposed: Whether rows are keys, and not queries.
+    """
     settings = pattern.settings
-    block_m, block_n = (block_columns, block_rows) if transposed else (block_rows, block_columns)
-    queries, keys = (
-        jnp.arange(length + -length % block, dtype=jnp.int32)
-        for length, block in ((settings.q_len, block_m), (settings.kv_len, block_n))
-    )
-    rule, mask = MaskProgram.trace(pattern.visible).split(
-        pattern.rows, pattern.heads, queries, keys
-    )
-    seeds = None if pattern.seeds is None else pad_axis(pattern.seeds, 2, block_m)[..., None]
+    block_m, block_n = shape[::-1] if transposed else shape
+    queries = jnp.arange(settings.q_len + -settings.q_len % block_m, dtype=jnp.int32)
+    keys = jnp.arange(settings.kv_len + -settings.kv_len % block_n, dtype=jnp.int32)
     blocks = pattern.blocks(block_m, block_n)
+    schedule = Schedule.of(blocks.swapaxes(2, 3) if transposed else blocks)
+
+    visible, tables = None, {}
+    if pattern.mask is not None or (schedule.full != schedule.live).any():
+        program = MaskProgram.trace(pattern.visible)
+        visible, tables = program.split(pattern.rows, pattern.heads, queries, keys)
+    if pattern.seeds is not None:
+        tables["seeds"] = pad_axis(pattern.seeds, 2, block_m)[..., None]
+        tables["keys"] = keys[None, None, None]
+    if statistics is not None:
+        # A huge log-sum makes the added queries give every key a weight of 0.
+        tables["lse"] = pad_axis(statistics[0], 2, block_m, -NO_PEAK)[..., None]
+        tables["delta"] = pad_axis(statistics[1], 2, block_m)[..., None]
     if transposed:
-        blocks, mask = blocks.swapaxes(2, 3), tuple(table.swapaxes(2, 3) for table in mask)
-        seeds = None if seeds is None else seeds.swapaxes(2, 3)
-    schedule = Schedule.of(blocks)
-    partial = pattern.mask is not None or bool((schedule.full != schedule.live).any())
-    return PairRules(settings, transposed, rule, partial), schedule, Tables(mask, seeds)
-
-
-def pad_statistics(lse: Array, delta: Array, block_m: int) -> tuple[Array, Array]:
-    """Pads `[B, H, Q]` to whole tiles, so that the added queries give every key a weight of 0."""
-    return pad_axis(lse, 2, block_m, -NO_PEAK), pad_axis(delta, 2, block_m)
+        tables = {name: table.swapaxes(2, 3) for name, table in tables.items()}
+    return PairRules(settings, visible), schedule, tables
 
 
 def broadcast_index(shape: tuple[int, ...], *index: Array) -> tuple[Array | int, ...]:

@@ -45,8 +45,8 @@ def softmax_finish(acc: Array, peak: Array, total: Array) -> tuple[Array, Array]
 
 
 def score_gradient(probs: Array, d_probs: Array, delta: Array, scale: float) -> Array:
-    """The gradient of unscaled scores. `delta` is each row's sum of `out * d_out`."""
-    return probs * (d_probs - delta) * scale
+    """The gradient of unscaled scores. `delta` is each row's sum of `scale * out * d_out`."""
+    return probs * (d_probs * scale - delta)
 
 
 def precision_for(dtype: jnp.dtype) -> lax.Precision | None:

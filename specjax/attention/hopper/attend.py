@@ -13,14 +13,8 @@ from specjax.attention.hopper import parts
 from specjax.attention.hopper.parts import ROWS, Ref, Ring
 from specjax.attention.softmax import NO_PEAK, across, softmax_finish, softmax_step
 
-# Takes a step and its tile of scores or weights.
-Edit = Callable[[Array, Array], Array]
-_MAX_STAGES = 4
-
-
-def unchanged(step: Array, tile: Array) -> Array:
-    """The `Edit` that does nothing."""
-    return tile
+# Changes a tile of scores or weights, given its step and the buffers that came with its keys.
+Edit = Callable[[Array, Array, dict[str, Ref]], Array]
 
 
 class Buffers(NamedTuple):
@@ -33,24 +27,29 @@ class Buffers(NamedTuple):
     turn: Ref
 
     @staticmethod
-    def of(groups: int, block_n: int, dim: int, dtype: jnp.dtype, pieces: int = 1) -> "Buffers":
-        """The scratch types, with as many stages as fit."""
-        stages = min(
-            (parts.SHARED_BYTES // (2 * dim) - groups * ROWS) // (2 * block_n), _MAX_STAGES
-        )
-        ring = Ring.of(parts.operand_buffer((stages, block_n, dim), dtype), groups, pieces)
+    def of(
+        groups: int, block_n: int, dim: int, dtype: jnp.dtype, extras: dict[str, Any]
+    ) -> "Buffers":
+        """The scratch types. `extras` are further buffers that are filled along with the keys."""
         q = parts.operand_buffer((groups, ROWS, dim), dtype)
-        turn = plgpu.Barrier(num_arrivals=groups)
-        return Buffers(q, plgpu.Barrier(num_barriers=groups), ring, ring, turn)
+        block = parts.operand_buffer((block_n, dim), dtype)
+        stages = parts.count_stages([q], [block, block, *extras.values()])
+        return Buffers(
+            q=q,
+            q_ready=plgpu.Barrier(num_barriers=groups),
+            keys=Ring.of({"k": block, **extras}, stages, groups),
+            values=Ring.of({"v": block}, stages, groups),
+            turn=plgpu.Barrier(num_arrivals=groups),
+        )
 
-    def load(self, steps: Array, pieces: Callable[[Array], Sequence[Any]], k: Ref, v: Ref) -> None:
-        """The loading warpgroup's job. `pieces(step)` index the step's keys in `k`."""
+    def load(self, steps: Array, sources: Callable[[Array], dict[str, Ref]]) -> None:
+        """The loading warpgroup's job. `sources(step)` has "k", "v" and the extras."""
 
         @pl.loop(0, steps)
         def _(step: Array) -> None:
-            indices = pieces(step)
-            self.keys.fill(step, *(k.at[index] for index in indices))
-            self.values.fill(step, *(v.at[index] for index in indices))
+            refs = sources(step)
+            self.keys.fill(step, refs)
+            self.values.fill(step, refs)
 
         self.keys.drain(steps)
         self.values.drain(steps)
@@ -59,37 +58,45 @@ class Buffers(NamedTuple):
         self,
         group: Array,
         q: Ref,
-        phases: Sequence[tuple[Array, Edit]],
+        phases: Sequence[tuple[Array, Edit | None]],
         scale: float,
-        dropout: Edit = unchanged,
+        dropout: Edit | None = None,
     ) -> tuple[Array, Array]:
         """A computing warpgroup's job: the output and log-sums of its 64 queries.
 
         Each phase is the step that it ends before, and the mask of its steps. Two warpgroups
         take turns, so that one has the tensor cores while the other does its softmax.
         """
-        paired, own_q = self.q.shape[0] > 1, self.q.at[group]
+        paired = self.q.shape[0] > 1
 
         def take_turns() -> None:
             if paired:
                 plgpu.barrier_arrive(self.turn)
                 plgpu.barrier_wait(self.turn)
 
-        def run_step(step: Array, carry: Any, mask: Edit) -> Any:
+        def run_step(step: Array, carry: Any, mask: Edit | None) -> Any:
             acc, peak, total = carry
-            [scores] = parts.products([(own_q, self.keys.wait(step))], meanwhile=take_turns)
-            self.keys.free(step)
-            weights, decay, peak, total = softmax_step(mask(step, scores), peak, total, scale)
-            weights, acc = dropout(step, weights).astype(q.dtype), acc * across(decay, acc)
+            streamed = self.keys.wait(step)
+            operands = (parts.held_rows(self.q, group, step), streamed["k"])
+            [scores] = parts.products([operands], meanwhile=take_turns)
+            needs_extras = len(streamed) > 1 and bool(mask or dropout)
+            if not needs_extras:
+                self.keys.free(step)
+            scores = mask(scores, step, streamed) if mask else scores
+            weights, decay, peak, total = softmax_step(scores, peak, total, scale)
+            weights = dropout(weights, step, streamed) if dropout else weights
+            if needs_extras:
+                self.keys.free(step, after_loads=True)
+            weights, acc = weights.astype(q.dtype), acc * across(decay, acc)
             # Keeps the compiler from moving the softmax into the other warpgroup's turn.
             acc, peak, total, weights = lax.optimization_barrier((acc, peak, total, weights))
-            values = self.values.wait(step)
+            values = self.values.wait(step)["v"]
             take_turns()
             [acc] = parts.accumulate([acc], [(weights, values)])
             self.values.free(step)
             return acc, peak, total
 
-        parts.fetch(self.q_ready.at[group], (q, own_q))
+        parts.fetch(self.q_ready.at[group], (q, self.q.at[group]))
         carry = parts.full(q.shape, 0), parts.full((ROWS,), NO_PEAK), parts.full((ROWS,), 0)
         pl.when(group == 1)(take_turns)
         begin = jnp.int32(0)

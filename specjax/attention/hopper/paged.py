@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from specjax.attention.hopper import parts
-from specjax.attention.hopper.attend import Buffers, unchanged
+from specjax.attention.hopper.attend import Buffers
 from specjax.attention.hopper.parts import ROWS, Ref
 from specjax.attention.kernel_cache import KernelCache, Plan, Work
 from specjax.attention.query_tiles import tokens_per_row
@@ -60,35 +61,34 @@ class HopperCache(KernelCache):
             def compute(group: Array) -> None:
                 rows = pl.ds(group * ROWS, ROWS)
 
-                def mask(step: Array, scores: Array) -> Array:
-                    slots = parts.iota(scores.shape, 1) + (begin + step) * page_size
-                    rule = (rules.at[tile, part, rows] for part in range(rules.shape[1]))
-                    seen = is_visible(slots, *(parts.spread(x, scores.shape, 0) for x in rule))
+                def mask(scores: Array, step: Array, _: Any) -> Array:
+                    slots = plgpu.broadcasted_iota(
+                        jnp.int32, scores.shape, 1, layout=parts.TILE_LAYOUT
+                    )
+                    words = (rules.at[tile, word, rows] for word in range(rules.shape[1]))
+                    rule = (parts.spread(word, scores.shape, 0) for word in words)
+                    seen = is_visible(slots + (begin + step) * page_size, *rule)
                     return jnp.where(seen, scores, -jnp.inf)
 
-                phases = (
-                    (full_begin - begin, mask),
-                    (full_end - begin, unchanged),
-                    (end - begin, mask),
-                )
+                phases = (full_begin - begin, mask), (full_end - begin, None), (end - begin, mask)
                 result, sums = buffers.attend(group, q.at[tile, head, rows], phases, scale)
                 out[tile, split, head, rows] = result.astype(out.dtype)
                 lse[tile, split, head, rows] = sums
 
-            def load() -> None:
-                def page(step: Array) -> list[Any]:
-                    return [(table[row, begin + step], slice(None), head)]
+            def sources(step: Array) -> dict[str, Ref]:
+                page = table[row, begin + step]
+                return {"k": k.at[page, :, head], "v": v.at[page, :, head]}
 
-                buffers.load(end - begin, page, k, v)
-
-            pl.when(begin < end)(lambda: parts.specialize(groups, compute, load))
+            @pl.when(begin < end)
+            def _() -> None:
+                parts.specialize(groups, compute, lambda: buffers.load(end - begin, sources))
 
         shape = (tiles, plan.splits, *q.shape[1:])
         out_type = (
             jax.ShapeDtypeStruct(shape, q.dtype if plan.splits == 1 else jnp.float32),
             jax.ShapeDtypeStruct(shape[:-1], jnp.float32),
         )
-        scratch = [Buffers.of(groups, page_size, dim, q.dtype)]
+        scratch = [Buffers.of(groups, page_size, dim, q.dtype, {})]
         grid = {"tile": tiles, "split": plan.splits, "head": kv_heads}
         pools = (pool.reshape(*pool.shape[:2], kv_heads, dim) for pool in (keys, values))
         return parts.launch(body, out_type, scratch, grid, groups)(

@@ -4,6 +4,7 @@ Every kernel has one or two warpgroups that compute, each on 64 rows of its own,
 that keeps rings of shared-memory buffers filled for them through the copy engine (TMA).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ Ref = Any
 
 ROWS = 64  # What one warpgroup multiplies at a time.
 HEAD_MULTIPLE = 64  # 128 bytes, the width of the swizzle.
-SHARED_BYTES = 227 * 1024
+_SHARED_BYTES = 222 * 1024  # Of 227: barriers, alignment and Pallas take the rest.
+_MAX_STAGES = 4
 TILE_LAYOUT = plgpu.Layout.WGMMA
 ROW_LAYOUT, COLUMN_LAYOUT = TILE_LAYOUT.reduce(1), TILE_LAYOUT.reduce(0)
 
@@ -53,13 +55,13 @@ def specialize(groups: int, compute: Callable[[Array], None], load: Callable[[],
     @pl.when(group < groups)
     def _() -> None:
         if groups > 1:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(240, action="increase")
         compute(group)
 
     @pl.when(group == groups)
     def _() -> None:
         if groups > 1:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(24, action="decrease")
         load()
 
 
@@ -69,50 +71,79 @@ def operand_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-class Ring(NamedTuple):
-    """Buffers that the loading warpgroup fills in turn, ahead of those that compute."""
+def count_stages(held: Sequence[Any], streamed: Sequence[Any]) -> int:
+    """How many sets of the `streamed` buffers fit in shared memory beside the `held` ones."""
 
-    buffers: Ref
+    def size(buffers: Sequence[Any]) -> int:
+        return sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers)
+
+    return min((_SHARED_BYTES - size(held)) // size(streamed), _MAX_STAGES)
+
+
+class Ring(NamedTuple):
+    """Sets of named buffers that the loading warpgroup fills in turn, ahead of their use."""
+
+    buffers: dict[str, Ref]
     filled: Ref
     freed: Ref
 
     @staticmethod
-    def of(buffers: Any, groups: int, pieces: int = 1) -> "Ring":
-        """The scratch types of a ring whose buffers are each filled by `pieces` copies."""
-        stages = buffers.shape[0]
+    def of(buffers: dict[str, Any], stages: int, groups: int) -> "Ring":
+        """The scratch types of a ring with `stages` sets of these buffers."""
         return Ring(
-            buffers,
-            plgpu.Barrier(num_arrivals=pieces, num_barriers=stages),
+            {
+                name: plgpu.SMEM((stages, *x.shape), x.dtype, transforms=x.transforms)
+                for name, x in buffers.items()
+            },
+            plgpu.Barrier(num_arrivals=len(buffers), num_barriers=stages),
             plgpu.Barrier(num_arrivals=groups, num_barriers=stages),
         )
 
-    def fill(self, step: Array, *pieces: Ref) -> None:
-        """Starts the copies for a step, once the step that last had its buffer is done."""
+    @property
+    def stages(self) -> int:
+        """How many steps the loading warpgroup can be ahead."""
+        return self.filled.shape[0]
+
+    def fill(self, step: Array, sources: dict[str, Ref]) -> None:
+        """Starts the copies for a step, once the step that last had its buffers is done."""
         stage = self._stage(step)
-        pl.when(step >= self.buffers.shape[0])(lambda: plgpu.barrier_wait(self.freed.at[stage]))
-        for index, piece in enumerate(pieces):
-            rows = piece.shape[0]
-            target = self.buffers.at[stage, pl.ds(index * rows, rows)]
-            plgpu.copy_gmem_to_smem(piece, target, self.filled.at[stage])
+        pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.freed.at[stage]))
+        for name, buffer in self.buffers.items():
+            plgpu.copy_gmem_to_smem(sources[name], buffer.at[stage], self.filled.at[stage])
 
     def drain(self, steps: Array) -> None:
         """Waits for the last buffers to be freed, so that no barrier is left with an arrival."""
 
-        @pl.loop(jnp.maximum(steps - self.buffers.shape[0], 0), steps)
+        @pl.loop(jnp.maximum(steps - self.stages, 0), steps)
         def _(step: Array) -> None:
             plgpu.barrier_wait(self.freed.at[self._stage(step)])
 
-    def wait(self, step: Array) -> Ref:
-        """A step's buffer, once it is filled."""
-        plgpu.barrier_wait(self.filled.at[self._stage(step)])
-        return self.buffers.at[self._stage(step)]
+    def wait(self, step: Array) -> dict[str, Ref]:
+        """A step's buffers, once they are filled."""
+        stage = self._stage(step)
+        plgpu.barrier_wait(self.filled.at[stage])
+        return {name: buffer.at[stage] for name, buffer in self.buffers.items()}
 
-    def free(self, step: Array) -> None:
-        """Says that this warpgroup is done with a step's buffer."""
+    def free(self, step: Array, *, after_loads: bool = False) -> None:
+        """Says that this warpgroup is done with a step's buffers.
+
+        Loads into registers, unlike the tensor cores' reads, need a fence before the next copy.
+        """
+        if after_loads:
+            plgpu.commit_smem()
         plgpu.barrier_arrive(self.freed.at[self._stage(step)])
 
     def _stage(self, step: Array) -> Array:
-        return lax.rem(step, jnp.int32(self.buffers.shape[0]))
+        return lax.rem(step, jnp.int32(self.stages))
+
+
+def held_rows(buffer: Ref, group: Array, step: Array) -> Ref:
+    """A warpgroup's part of a buffer that stays through a loop.
+
+    The index has a zero added that seems to depend on the step. Otherwise the compiler hoists the
+    tensor cores' address descriptors out of the loop, dozens of registers' worth, and spills.
+    """
+    return buffer.at[group + (step >> 30)]
 
 
 def fetch(barrier: Ref, *copies: tuple[Ref, Ref]) -> None:
@@ -134,16 +165,6 @@ def full(shape: tuple[int, ...], value: float) -> Array:
     """A float32 tile, or one value per row, in registers."""
     layout = TILE_LAYOUT if len(shape) == 2 else ROW_LAYOUT
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
-
-
-def iota(shape: tuple[int, ...], axis: int) -> Array:
-    """Each element's row or column in a tile."""
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=TILE_LAYOUT)
-
-
-def load_rows(vector: Ref) -> Array:
-    """Loads one value per row of a tile."""
-    return plgpu.load(vector, layout=ROW_LAYOUT, optimized=False)
 
 
 def spread(vector: Ref, shape: tuple[int, ...], axis: int) -> Array:

@@ -6,7 +6,6 @@ the steps that are left over, whose index repeats.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -19,7 +18,7 @@ from jaxtyping import Array
 
 from specjax.attention import backends
 from specjax.attention.config import FlashAttentionConfig
-from specjax.attention.pair_rules import Tables, Tile, broadcast_index, pad_statistics, prepare
+from specjax.attention.pair_rules import Load, Tables, broadcast_index, prepare
 from specjax.attention.pattern import Pattern, Schedule, pad_axis
 from specjax.attention.tpu import parts
 from specjax.attention.tpu.parts import LANES, Ref
@@ -66,14 +65,16 @@ def choose_tiles(
 def forward(q: Array, k: Array, v: Array, pattern: Pattern) -> tuple[Array, Array]:
     """The output `[B, Q, H, D]` and the log-sums `[B, H, Q]`."""
     settings = pattern.settings
-    sweep = _Sweep(pattern, q.shape[2] // k.shape[2], transposed=False)
+    sweep = _Sweep(pattern, q.shape[2] // k.shape[2])
     q, k, v = _by_head(q, settings.block_m), *(_by_head(x, settings.block_n) for x in (k, v))
 
-    def step(refs: Any, state: Any, tile: Tile, tables: Tables, masked: bool) -> None:
+    def step(refs: Any, state: Any, load: Load, masked: bool) -> None:
         q, k, v = (ref[...] for ref in refs)
         scores = parts.dot(q, k, transposed=True)
-        scores = sweep.rules.masked(scores, tile, tables) if masked else scores
-        parts.update_softmax(state, scores, v, settings.scale, sweep.rules.dropout(tile, tables))
+        scores = sweep.rules.masked(scores, load) if masked else scores
+        parts.update_softmax(
+            state, scores, v, settings.scale, lambda x: sweep.rules.dropped(x, load)
+        )
 
     out, lse = sweep.run(
         inputs=[(q, sweep.staying), (k, sweep.streaming), (v, sweep.streaming)],
@@ -91,28 +92,27 @@ def backward(
     settings = pattern.settings
     queries = [_by_head(x, settings.block_m) for x in (q, d_out)]
     keys = [_by_head(x, settings.block_n) for x in (k, v)]
-    statistics, sharing = pad_statistics(lse, delta, settings.block_m), q.shape[2] // k.shape[2]
+    sharing = q.shape[2] // k.shape[2]
     gradients = (
-        *_gradients(_Sweep(pattern, sharing, transposed=False), queries, keys, statistics),
-        *_gradients(_Sweep(pattern, sharing, transposed=True), keys, queries, statistics),
+        *_gradients(_Sweep(pattern, sharing, (lse, delta)), queries, keys),
+        *_gradients(_Sweep(pattern, sharing, (lse, delta), transposed=True), keys, queries),
     )
     return tuple(g.swapaxes(1, 2)[:, : x.shape[1]] for g, x in zip(gradients, (q, k, v)))
 
 
-def _gradients(sweep: "_Sweep", staying: Any, streaming: Any, statistics: Any) -> list[Array]:
+def _gradients(sweep: "_Sweep", staying: Any, streaming: Any) -> list[Array]:
     """The gradient of q if q and d_out stay; those of k and v if they do."""
-    transposed = sweep.transposed
 
     def start(sums: list[Ref]) -> None:
         for ref in sums:
             ref[...] = jnp.zeros_like(ref)
 
-    def step(refs: Any, sums: Any, tile: Tile, tables: Tables, masked: bool) -> None:
-        left, right, other_left, other_right = (ref[...] for ref in refs[:4])
+    def step(refs: Any, sums: Any, load: Load, masked: bool) -> None:
+        left, right, other_left, other_right = (ref[...] for ref in refs)
         scores = parts.dot(left, other_left, transposed=True)
-        scores = sweep.rules.masked(scores, tile, tables) if masked else scores
+        scores = sweep.rules.masked(scores, load) if masked else scores
         d_probs = parts.dot(right, other_right, transposed=True)
-        factors = sweep.rules.gradients(scores, d_probs, *map(tile.load, refs[4:]), tile, tables)
+        factors = sweep.rules.gradients(scores, d_probs, load)
         for ref, factor, other in zip(sums, factors, (other_left, other_right)):
             ref[...] += parts.dot(factor, other)
 
@@ -120,29 +120,27 @@ def _gradients(sweep: "_Sweep", staying: Any, streaming: Any, statistics: Any) -
         for ref, out in zip(sums, outs):
             out[...] = ref[...].astype(out.dtype)
 
-    outputs = [parts.like(x) for x in (staying if transposed else staying[:1])]
+    outputs = [parts.like(x) for x in (staying if sweep.transposed else staying[:1])]
     return sweep.run(
-        inputs=[(x, sweep.staying) for x in staying]
-        + [(x, sweep.streaming) for x in streaming]
-        + [(jnp.expand_dims(x, 2 if transposed else 3), sweep.table) for x in statistics],
+        inputs=[(x, sweep.staying) for x in staying] + [(x, sweep.streaming) for x in streaming],
         outputs=outputs,
         scratch=[pltpu.VMEM((sweep.shape[0], x.shape[-1]), jnp.float32) for x in outputs],
         stages=(start, step, finish),
     )
 
 
-@dataclass
 class _Sweep:
     """A grid of (batch row, staying head, staying tile, query head of the group, step)."""
 
-    pattern: Pattern
-    sharing: int
-    transposed: bool
-
-    def __post_init__(self) -> None:
-        tiles = (self.pattern.settings.block_m, self.pattern.settings.block_n)
-        self.shape = tiles[::-1] if self.transposed else tiles
-        self.rules, self.schedule, self.tables = prepare(self.pattern, *self.shape, self.transposed)
+    def __init__(
+        self, pattern: Pattern, sharing: int, statistics: Any = None, transposed: bool = False
+    ) -> None:
+        block_m, block_n = pattern.settings.block_m, pattern.settings.block_n
+        self.shape = (block_n, block_m) if transposed else (block_m, block_n)
+        self.sharing, self.transposed = sharing, transposed
+        self.rules, self.schedule, self.tables = prepare(
+            pattern, self.shape, statistics, transposed
+        )
 
     def run(self, inputs: Any, outputs: Any, scratch: Any, stages: Any) -> list[Array]:
         """Runs the stages (start, step, finish) on inputs that come with their block specs."""
@@ -155,18 +153,17 @@ class _Sweep:
         def body(schedule: Schedule, refs: Any, tables: Tables, *rest: Any) -> None:
             *outs, state = rest
             place = [pl.program_id(axis) for axis in range(len(grid))]
-            entry, other = self._look_up(schedule, *place)
+            entry, _ = self._look_up(schedule, *place)
             full, live, index = schedule.full[entry], schedule.live[entry], place[4]
-            tile = Tile(
-                lambda: lax.broadcasted_iota(jnp.int32, self.shape, 0) + place[2] * self.shape[0],
-                lambda: lax.broadcasted_iota(jnp.int32, self.shape, 1) + other * self.shape[1],
-                lambda ref: jnp.broadcast_to(ref[...], self.shape),
-            )
+
+            def load(name: str) -> Array:
+                return jnp.broadcast_to(tables[name][...], self.shape)
+
             pl.when((place[3] == 0) & (index == 0))(lambda: start(state))
-            pl.when(index < full)(lambda: step(refs, state, tile, tables, False))
-            if self.rules.has_partial_tiles:
+            pl.when(index < full)(lambda: step(refs, state, load, False))
+            if self.rules.visible:
                 is_partial = (index >= full) & (index < live)
-                pl.when(is_partial)(lambda: step(refs, state, tile, tables, True))
+                pl.when(is_partial)(lambda: step(refs, state, load, True))
             pl.when((place[3] == grid[3] - 1) & (index == steps - 1))(lambda: finish(state, *outs))
 
         return parts.launch(
