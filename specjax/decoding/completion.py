@@ -65,7 +65,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = field(repr=False)
     prompt_logprobs: list[float | None] | None = field(repr=False)
     pieces: list[str] = field(repr=False)
-    from_draft: list[bool] = field(repr=False)
+    from_draft: list[bool] = field(repr=False, compare=False)
     stats: Stats = field(compare=False)
 
     def _repr_html_(self) -> str:
