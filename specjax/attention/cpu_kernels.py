@@ -168,7 +168,8 @@ def _attend(call: Any, head: int, row: int, first: int, count: int, skip_masked:
 @inline
 def _stage(call: Any, head: int, first: int, count: int, queries: Any, tokens: Any) -> Any:
     """Gathers the block's queries and their tokens, and returns the range of slots they see."""
-    start, stop = call.table_width * call.page_size, 0
+    capacity = call.table_width * call.page_size
+    start, stop = capacity, 0
     for query in range(count):
         token = tokens[query] = (first + query) // call.group
         source = at(call.q, _query_offset(call, first + query, head))
@@ -176,7 +177,7 @@ def _stage(call: Any, head: int, first: int, count: int, queries: Any, tokens: A
             store_exact(queries, query * CHUNK + column, load(source, column))
         start = min(start, call.visible_from[token], call.visible_until[token])
         stop = max(stop, call.visible_until[token] + _tree_extent(call, token))
-    return max(start - start % call.page_size % PANEL, 0), stop
+    return max(start - start % call.page_size % PANEL, 0), min(stop, capacity)
 
 
 @inline
@@ -305,15 +306,15 @@ def _finish(call: Any, softmax: _Softmax, head: int, first: int) -> bool:
     return finite
 
 
-def no_tasks(call: Any) -> int:
+def _no_tasks(call: Any) -> int:
     return 0
 
 
-def no_work(call: Any, task: int) -> None:
+def _no_work(call: Any, task: int) -> None:
     pass
 
 
 WRITE = Kernel(each_head, write_head)
 MOVE = Kernel(each_head, move_head)
 ATTEND = Kernel(plan_attention, attend_block)
-ALLOCATE = Kernel(no_tasks, no_work)
+ALLOCATE = Kernel(_no_tasks, _no_work)

@@ -16,7 +16,7 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_getattr_generic, models, register_model
 
 from specjax.cpu.native import I64, compile_function
-from specjax.cpu.threads import Runtime
+from specjax.cpu.threads import MAX_FIELDS, Runtime
 
 _TARGET = "specjax_cpu_kernel"
 _COMPILING = threading.Lock()
@@ -65,6 +65,7 @@ def launch(kernel: Kernel, *, distinct: bool = False, **fields: Any) -> dict[str
             inputs[name] = field
     with _COMPILING:
         identity = _register(kernel, CallType({n: _type_of(f) for n, f in fields.items()}))
+    assert len(fields) <= MAX_FIELDS
     places = [list(fields).index(name) for name in (*inputs, *outputs)]
     words = [identity, len(fields), *map(_word_of, fields.values()), *places]
     call = jax.ffi.ffi_call(

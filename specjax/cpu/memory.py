@@ -13,7 +13,7 @@ _ALIGNMENT = 128  # `jax.device_put` on a CPU copies an array that is not aligne
 
 
 class _Spare(threading.local):
-    """What is left of the region that small weights share. It is freed with the last of them."""
+    """What is left of the region that small weights are being put in, side by side."""
 
     memory = np.empty(0, np.uint8)
 

@@ -16,7 +16,7 @@ from numba.extending import lower_builtin, register_jitable
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 WORDS = types.CPointer(types.int64)
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 # Kernels neither allocate nor raise, so they need no reference counts and no checks for zero.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -145,7 +145,7 @@ def emit_prefetch(builder: ir.IRBuilder, location: Any) -> None:
 
 @primitive(types.void)
 def prefetch(builder: ir.IRBuilder, _: Any, location: Any, size: Any) -> None:
-    with cgutils.for_range_slice(builder, I64(0), size, I64(_CACHE_LINE)) as (offset, _count):
+    with cgutils.for_range_slice(builder, I64(0), size, I64(CACHE_LINE)) as (offset, _count):
         emit_prefetch(builder, builder.add(location, offset))
 
 

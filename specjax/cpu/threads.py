@@ -44,18 +44,23 @@ _FRAME_INPUTS, _FRAME_OUTPUTS, _FRAME_ATTRIBUTES = 7, 12, 20
 _LIST_SIZE, _LIST_ITEMS = 0, 2
 _BUFFER_DATA, _ARRAY_DATA = 3, 2
 _EXTENSION_TYPE, _EXTENSION_METADATA, _METADATA_VERSION, _METADATA_TYPE = 1, 3, 3, 1
-_API_SCHEDULE, _API_NUM_THREADS = 17, 18
+_API_CREATE_ERROR, _API_SCHEDULE, _API_NUM_THREADS = 6, 17, 18
+_NOT_FOUND = 5
 _API_VERSION = 3 << 32  # Major 0, minor 3.
 
 # Word offsets into the state that all threads share. Contended words have their own cache lines.
 _LINE = 16
-_CORES, _HELP, _BUSY, _HELPERS, _FINISHED = 0, 1, _LINE, 2 * _LINE, 3 * _LINE
+_CORES, _HELP, _MESSAGE = range(3)
+_BUSY, _HELPERS, _FINISHED = _LINE, 2 * _LINE, 3 * _LINE
 _FREE_SEATS, _SEATS, _WORK, _CALL, _TASKS = range(4 * _LINE, 4 * _LINE + 5)
 _CLAIMS = 5 * _LINE
 _KERNELS = _CLAIMS + MAX_THREADS * _LINE  # Three words each: id, plan, work.
 _STATE_WORDS = _KERNELS + 3 * MAX_KERNELS
 _STATE_SYMBOL = "specjax_cpu_state"
-_FROM_BACK = 1 << 32
+_FROM_BACK = 1 << 32  # A seat's claims from the front count in the low half of its word.
+_UNKNOWN_KERNEL = ctypes.create_string_buffer(
+    b"This program calls a specjax CPU kernel that this process has not loaded; trace it here."
+)
 
 _fields = stack_array(types.int64, MAX_FIELDS)
 _arguments = stack_array(types.int64, 5)
@@ -159,6 +164,14 @@ def _run_tasks(frame: Any, work: int, call: int, tasks: int) -> None:
 
 
 @helper
+def _fail(frame: Any) -> int:
+    arguments = _arguments()
+    arguments[0], arguments[1] = 4 * 8, 0
+    arguments[2], arguments[3] = _state()[_MESSAGE], _NOT_FOUND
+    return call_address(words_at(frame[_FRAME_API])[_API_CREATE_ERROR], arguments)
+
+
+@helper
 def _place_buffers(fields: Any, places: Any, buffers: Any) -> Any:
     for index in range(buffers[_LIST_SIZE]):
         fields[places[index]] = words_at(words_at(buffers[_LIST_ITEMS])[index])[_BUFFER_DATA]
@@ -179,6 +192,8 @@ def _handle(frame: Any) -> int:
     _place_buffers(fields, places, at(frame, _FRAME_OUTPUTS))
     kernel = at(_state(), _KERNELS)
     while kernel[0] != attribute[0]:
+        if not kernel[0]:
+            return _fail(frame)
         kernel = at(kernel, 3)
     _run_tasks(frame, kernel[2], address(fields), call_address(kernel[1], fields))
     return 0
@@ -198,6 +213,7 @@ class Runtime:
         self._kernels: list[tuple[Any, Any]] = []
         self._state = (ctypes.c_int64 * _STATE_WORDS).from_address(start)
         self._state[_CORES], self._state[_HELP] = usable_cores(), self._help.address
+        self._state[_MESSAGE] = ctypes.addressof(_UNKNOWN_KERNEL)
 
     def add_kernel(self, identity: int, plan: Any, work: Any) -> None:
         entry = _KERNELS + 3 * len(self._kernels)

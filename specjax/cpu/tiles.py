@@ -1,10 +1,13 @@
 """The inner loop of every product: a few rows times one panel, with the sums in registers.
 
-Each sum runs over the inputs in order, so a row's result does not depend on the rows beside it.
+One multiplication takes a *part* of each word: one input, or two on a CPU with bf16 dot products.
+Every part has its own sums, so that few rows do not wait on the latency of one. Sums run over the
+steps in order and are added in order, so a row's result does not depend on the rows beside it.
 """
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from itertools import product
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from llvmlite import ir
@@ -12,6 +15,7 @@ from numba.core import cgutils, types
 
 from specjax.cpu import CHUNK, LANES, PANEL
 from specjax.cpu.native import (
+    CACHE_LINE,
     I32,
     I64,
     at,
@@ -34,11 +38,12 @@ from specjax.cpu.vectors import (
     emit_write,
 )
 
-# As many rows as leave their sums, the weights and one input in registers.
-TILE_ROWS, _TILE_VECTORS = (12, 2) if target_has("avx512f") else (6, 1)
-_INPUTS_PER_WORD = {types.int32: 4, types.uint32: 2, types.float32: 1, types.uint16: 1}
+# The vectors that fit in registers, for sums and weights, beside an input and some constants.
+_REGISTERS, TILE_ROWS = (28, 12) if target_has("avx512f") else (7, 6)
+ONE_PASS_ROWS = _REGISTERS // 4 - 1  # More rows may need several passes over a panel.
 # int8 weights count 2 ** 24 times: in a word's top byte they need no sign extension.
 INT8_UNIT = 2.0**-24
+_INPUTS_PER_WORD = {types.int32: 4, types.uint32: 2, types.float32: 1, types.uint16: 1}
 
 
 def staged_dtype(dtype: Any) -> Any:
@@ -46,32 +51,28 @@ def staged_dtype(dtype: Any) -> Any:
     return dtype if HAS_BF16 else jnp.float32
 
 
-def _unpack(builder: ir.IRBuilder, word: Any, panel: Any, index: Any) -> Iterator[Any]:
-    """A vector of float32 weights for each input that the words at `panel[index]` hold."""
+def _read_floats(builder: ir.IRBuilder, word: Any, words: Any, part: int) -> Any:
+    """One weight of each word, as float32."""
     if _INPUTS_PER_WORD[word] == 1:
-        yield emit_load(builder, word, panel, index)
-        return
-    words = emit_read(builder, panel, index, INTS)
-    if word == types.uint32:
-        yield builder.bitcast(builder.shl(words, INTS(16)), FLOATS)
-        yield builder.bitcast(builder.and_(words, INTS(-0x10000)), FLOATS)
-        return
-    for shift in 24, 16, 8, 0:
-        top = builder.and_(builder.shl(words, INTS(shift)), INTS(-(1 << 24)))
-        yield builder.sitofp(top, FLOATS)
+        return emit_load(builder, word, words, I64(0))
+    bits = 32 // _INPUTS_PER_WORD[word]
+    top = builder.shl(emit_read(builder, words, I64(0), INTS), INTS(32 - bits * (part + 1)))
+    top = builder.and_(top, INTS(-(1 << 32 - bits)))
+    return builder.sitofp(top, FLOATS) if word == types.int32 else builder.bitcast(top, FLOATS)
 
 
-def _unpack_pairs(builder: ir.IRBuilder, word: Any, panel: Any, index: Any) -> Iterator[Any]:
-    """The same as pairs of bf16, in which int8 values are exact."""
+def _read_pairs(builder: ir.IRBuilder, word: Any, words: Any, part: int) -> Any:
+    """Two weights of each word as bf16, in which int8 values are exact."""
     if word == types.uint32:
-        yield emit_read(builder, panel, index, INTS)
-        return
+        return emit_read(builder, words, I64(0), INTS)
     halves = ir.VectorType(ir.IntType(16), 2 * LANES)
+    low, high = (
+        builder.bitcast(_read_floats(builder, word, words, 2 * part + side), halves)
+        for side in (0, 1)
+    )
     upper_halves = [2 * lane + 1 + side * 2 * LANES for lane in range(LANES) for side in (0, 1)]
-    floats = (builder.bitcast(value, halves) for value in _unpack(builder, word, panel, index))
-    for low, high in zip(floats, floats):
-        pairs = builder.shuffle_vector(low, high, ir.VectorType(I32, 2 * LANES)(upper_halves))
-        yield builder.bitcast(pairs, INTS)
+    pairs = builder.shuffle_vector(low, high, ir.VectorType(I32, 2 * LANES)(upper_halves))
+    return builder.bitcast(pairs, INTS)
 
 
 def _emit_dot(builder: ir.IRBuilder, x: Any, weights: Any, total: Any) -> Any:
@@ -79,47 +80,74 @@ def _emit_dot(builder: ir.IRBuilder, x: Any, weights: Any, total: Any) -> Any:
     return emit_call(builder, name, FLOATS, total, weights, emit_broadcast(builder, x))
 
 
-def _emit_tile(builder: ir.IRBuilder, kinds: Any, values: Any, rows: int, columns: range) -> None:
-    totals, x, panel, pitch, steps, ahead, stride = values
-    paired, word = kinds[1].dtype == types.uint16, kinds[2].dtype
-    unpack, multiply, scalar = (
-        (_unpack_pairs, _emit_dot, I32) if paired else (_unpack, emit_fma, F32)
-    )
-    places = {(row, c): I64(row * PANEL + c) for row in range(rows) for c in columns}
-    sums = {
-        key: cgutils.alloca_once_value(builder, emit_read(builder, totals, place, FLOATS))
-        for key, place in places.items()
+class _Tile(NamedTuple):
+    """The arguments of `_multiply_tile`, as LLVM values."""
+
+    totals: Any
+    x: Any
+    panel: Any
+    pitch: Any
+    steps: Any
+    ahead: Any
+    ahead_per_step: Any
+    rows: Any
+
+
+def _emit_tile(builder: ir.IRBuilder, kinds: _Tile, tile: _Tile, rows: int) -> None:
+    """Goes over the panel as few times as the registers allow."""
+    parts = _INPUTS_PER_WORD[kinds.panel.dtype] // _part_size(kinds)
+    strands = list(product(range(parts), range(0, PANEL, LANES)))
+    together = min(len(strands), 2 ** int(math.log2(_REGISTERS / (rows + 1))))
+    passes = len(strands) // together
+    for index in range(passes):
+        chosen, sums = strands[index * together :][:together], {}
+        for row, (part, column) in product(range(rows), chosen):
+            old = emit_read(builder, tile.totals, I64(row * PANEL + column), FLOATS)
+            sums[part, row, column] = cgutils.alloca_once_value(builder, FLOATS(0) if part else old)
+        with cgutils.for_range(builder, tile.steps) as loop:
+            done = builder.add(builder.mul(I64(index), tile.steps), loop.index)
+            offset = builder.udiv(builder.mul(done, tile.ahead_per_step), I64(passes))
+            for line in range(0, PANEL * kinds.panel.dtype.bitwidth // 8 // passes, CACHE_LINE):
+                emit_prefetch(builder, builder.add(builder.add(tile.ahead, offset), I64(line)))
+            _emit_step(builder, kinds, tile, loop.index, sums)
+        for (part, row, column), total in sums.items():
+            place, result = I64(row * PANEL + column), builder.load(total)
+            if part:
+                result = builder.fadd(emit_read(builder, tile.totals, place, FLOATS), result)
+            emit_write(builder, tile.totals, place, result)
+
+
+def _emit_step(builder: ir.IRBuilder, kinds: _Tile, tile: _Tile, step: Any, sums: Any) -> None:
+    word, size = kinds.panel.dtype, _part_size(kinds)
+    read, multiply = (_read_pairs, _emit_dot) if size == 2 else (_read_floats, emit_fma)
+    words = builder.gep(tile.panel, [builder.mul(step, tile.pitch)])
+    inputs = builder.gep(tile.x, [builder.mul(step, I64(_INPUTS_PER_WORD[word]))])
+    weights = {
+        (part, column): read(builder, word, builder.gep(words, [I64(column)]), part)
+        for part, row, column in sums
+        if row == 0
     }
-    with cgutils.for_range(builder, steps) as loop:
-        upcoming = builder.add(ahead, builder.mul(loop.index, stride))
-        for column in columns:
-            emit_prefetch(builder, builder.add(upcoming, I64(column * word.bitwidth // 8)))
-        words = builder.gep(panel, [builder.mul(loop.index, pitch)])
-        inputs = builder.gep(x, [builder.mul(loop.index, I64(_INPUTS_PER_WORD[word]))])
-        for part, weights in enumerate(
-            zip(*(unpack(builder, word, words, I64(c)) for c in columns))
-        ):
-            for row in range(rows):
-                value = emit_read(builder, inputs, I64(row * CHUNK + part * (1 + paired)), scalar)
-                for column, weight in zip(columns, weights):
-                    total = sums[row, column]
-                    builder.store(multiply(builder, value, weight, builder.load(total)), total)
-    for key, place in places.items():
-        emit_write(builder, totals, place, builder.load(sums[key]))
+    for (part, row, column), total in sorted(sums.items()):
+        value = emit_read(
+            builder, inputs, I64(row * CHUNK + part * size), I32 if size == 2 else F32
+        )
+        builder.store(multiply(builder, value, weights[part, column], builder.load(total)), total)
+
+
+def _part_size(kinds: _Tile) -> int:
+    return 2 if kinds.x.dtype == types.uint16 else 1
 
 
 @primitive(types.void)
 def _multiply_tile(builder: ir.IRBuilder, kinds: Any, *values: Any) -> None:
-    """Jumps to a loop made for the number of rows, which is the last argument."""
-    done = builder.append_basic_block()
-    switch = builder.switch(values[-1], done)
-    width = _TILE_VECTORS * LANES
+    """Jumps to a loop made for the number of rows."""
+    tile, done = _Tile(*values), builder.append_basic_block()
+    switch = builder.switch(tile.rows, done)
     for rows in range(1, TILE_ROWS + 1):
         block = builder.append_basic_block()
         switch.add_case(rows, block)
         builder.position_at_end(block)
-        for first in range(0, PANEL, width):
-            _emit_tile(builder, kinds, values[:-1], rows, range(first, first + width, LANES))
+        _emit_tile(builder, _Tile(*kinds), tile, rows)
         builder.branch(done)
     builder.position_at_end(done)
 

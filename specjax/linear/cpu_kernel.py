@@ -8,7 +8,7 @@ from numba.core import types
 from specjax.cpu import CHUNK, LANES, PANEL
 from specjax.cpu.launch import Kernel
 from specjax.cpu.native import address, at, copy, fill_zeros, inline, prefetch, stack_array
-from specjax.cpu.tiles import INT8_UNIT, TILE_ROWS, inputs_per_word, multiply_rows
+from specjax.cpu.tiles import INT8_UNIT, ONE_PASS_ROWS, inputs_per_word, multiply_rows
 from specjax.cpu.vectors import (
     broadcast,
     fma,
@@ -118,8 +118,8 @@ def multiply_block(call: Any, task: int) -> None:
 def _multiply_panel(call: Any, totals: Any, first: int, count: int, panel: int) -> None:
     depth = inputs_per_word(call.panels)
     staged = _staged_block(call, first)
-    # The first of several tiles reads a whole chunk early, so prefetching runs a chunk further on.
-    lead = _PREFETCH_BYTES + (4 * PANEL * CHUNK // depth if count > TILE_ROWS else 0)
+    # The first of several passes reads a whole chunk early, so prefetching runs a chunk further on.
+    lead = _PREFETCH_BYTES + (4 * PANEL * CHUNK // depth if count > ONE_PASS_ROWS else 0)
     if address(call.scales):
         prefetch(address(at(call.scales, panel * PANEL)), 4 * PANEL)
     fill_zeros(totals, count * PANEL)

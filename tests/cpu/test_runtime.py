@@ -72,3 +72,12 @@ def test_cached_programs_find_their_kernels_in_another_process(tmp_path):
     programs = run("float32", "bfloat16")
     assert programs
     assert run("bfloat16", "float32") == programs
+
+
+def test_a_kernel_that_was_never_loaded_is_an_error():
+    jax.jit(matmul)(
+        np.ones((1, 16), np.float32), prepare_weight(np.ones((32, 16)), dtype="float32")
+    )
+    call = jax.ffi.ffi_call("specjax_cpu_kernel", jax.ShapeDtypeStruct((1,), jnp.float32))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="has not loaded"):
+        call(call=np.array([123, 0, 0], np.int64)).block_until_ready()
