@@ -111,12 +111,16 @@ class Row:
 
     def _message(self, field: str, message: Any) -> dict[str, Any]:
         match message:
-            case {"role": str(), "content": str()} | {"role": str(), "tool_calls": [_, *_]}:
-                return dict(message)
-            case {"role": str(), "content": [*parts]} if all(map(_is_text_part, parts)):
-                return {**message, "content": "".join(part["text"] for part in parts)}
-            case {"from": str(speaker), "value": str(text)}:
-                return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": text}
+            case {"role": str(role), "content": str()} | {"role": str(role), "tool_calls": [_, *_]}:
+                return {**message, "role": _role(role)}
+            case {"role": str(role), "content": [*parts]} if all(map(_is_text_part, parts)):
+                return {
+                    **message,
+                    "role": _role(role),
+                    "content": "".join(p["text"] for p in parts),
+                }
+            case {"from": str(role), "value": str(text)}:
+                return {"role": _role(role), "content": text}
         example = '{"role": "user", "content": "Hello"}'
         raise self._fault(f"`{field}` must hold text messages like {example}; got {message!r:.60}")
 
@@ -139,6 +143,12 @@ def naming_rows(rows: Sequence[Row]) -> Iterator[None]:
             where = rows[int(found[1] or found[2])].where
             error.args = (str(error).replace(found[0], f"{where}: " if found[1] else where, 1),)
         raise
+
+
+def _role(name: str) -> str:
+    """Chat templates compare roles exactly, and some drop a message whose role they don't know."""
+    name = name.strip().lower()
+    return _SHAREGPT_ROLES.get(name, name)
 
 
 def _is_text_part(part: Any) -> bool:

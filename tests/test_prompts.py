@@ -1,0 +1,146 @@
+import json
+import re
+import tracemalloc
+
+import pytest
+
+from specjax.prompts import Row, read_rows, reader
+from tests.support import shared_file
+
+ROWS = [{"id": 1, "prompt": "naïve 日本語\u2028🙂"}, {"id": "b", "prompt": "two\nlines"}]
+FIRST, SECOND = (json.dumps(row, ensure_ascii=False) for row in ROWS)
+USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def read(tmp_path, content):
+    path = tmp_path / "rows.jsonl"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_rows(path))
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        (f"{FIRST}\n{SECOND}", [1, 2]),
+        (f"\ufeff{FIRST}\r\n{SECOND}\r\n", [1, 2]),
+        (f"{FIRST}\r{SECOND}\r", [1, 2]),
+        (f"\n  {FIRST}  \n\n \t\n{SECOND}\n\n", [2, 5]),
+        (f"\ufeff{FIRST}\n\ufeff{SECOND}\n", [1, 2]),
+        (f"[{FIRST}, {SECOND}]", [1, 1]),
+        (json.dumps(ROWS, indent=2), [2, 6]),
+        ("\n".join(json.dumps(row, indent=2) for row in ROWS), [1, 5]),
+    ],
+)
+def test_every_spelling_gives_the_same_rows(content, lines, tmp_path):
+    rows = read(tmp_path, content)
+    assert [row.data for row in rows] == ROWS
+    assert [row.where for row in rows] == [f"{tmp_path}/rows.jsonl, line {n}" for n in lines]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no rows"),
+        ("[]", "has no rows"),
+        (f"{FIRST}\n\n{{'prompt': 1}}", "line 3: not valid JSON"),
+        (f"{FIRST}\n{SECOND[:-1]}\n{FIRST}", "line 2: not valid JSON .* of line 3"),
+        (f"{FIRST}\n{SECOND[:-4]}", "line 2: not valid JSON"),
+        (f"[{FIRST},\n", "never closed"),
+        (f"[{FIRST}]\n[{FIRST}]", "line 2: expected one JSON object a line"),
+        (f"{FIRST}\n7", "line 2: a row must be an object"),
+        ('"a"\n"é"'.encode("cp1252"), "line 2: not UTF-8"),
+        (FIRST.encode("utf-16"), "line 1: not UTF-8"),
+        pytest.param('{"a":' * 200_000, "line 1: too deep", id="deep"),
+    ],
+)
+def test_faults_name_the_file_and_line(content, message, tmp_path):
+    with pytest.raises(ValueError, match=f"rows.jsonl.*{message}"):
+        read(tmp_path, content)
+
+
+def test_paths(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine.jsonl").write_text('"Hi"')
+    assert [(row.prompt(), row.task) for row in read_rows("~/mine.jsonl")] == [("Hi", "mine")]
+    for path in ("~/absent.jsonl", "~"):
+        with pytest.raises(ValueError, match=f"Cannot read {path}"):
+            list(read_rows(path))
+
+
+@pytest.mark.parametrize("size", [1001, 50_000])
+def test_a_row_over_the_limit_is_refused(size, tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_ROW_CHARACTERS", 1000)
+    assert len(read(tmp_path, f'"{"x" * 998}"\n' * 9)) == 9
+    with pytest.raises(ValueError, match="line 2: a row may have 1,000 characters"):
+        read(tmp_path, f'"a"\n"{"x" * size}"')
+
+
+def test_a_large_array_is_never_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_ROW_CHARACTERS", 1000)
+    path = tmp_path / "large.json"
+    path.write_text(json.dumps([{"prompt": "x" * (i % 900 + 1)} for i in range(3000)]))
+    tracemalloc.start()
+    right = sum(len(row.prompt()) == i % 900 + 1 for i, row in enumerate(read_rows(path)))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert right == 3000
+    assert peak < path.stat().st_size / 4
+
+
+@pytest.mark.parametrize(
+    ("data", "prompt"),
+    [
+        ({"prompt": "Hi", "text": "no"}, "Hi"),
+        ({"prompt": [1, 2]}, [1, 2]),
+        ({"prompt": [USER]}, [USER]),
+        ({"messages": [{"role": " User", "content": "Hi"}]}, [USER]),
+        ({"question": "Hi", "answer": "no", "messages": None, "prompt": ""}, "Hi"),
+        ({"text": "Hi", "system": "Be brief."}, [SYSTEM, USER]),
+        ({"turns": ["Hi", "More"]}, "Hi"),
+        ({"instruction": "Add", "input": "1 2", "text": "no"}, "Add\n\n1 2"),
+        ({"instruction": "Add", "input": " "}, "Add"),
+        ({"instruction": "Add", "context": "1 2"}, "Add\n\n1 2"),
+        ({"instruction": "Add", "instances": [{"input": "1 2"}]}, "Add\n\n1 2"),
+        ({"messages": [SYSTEM, USER, ANSWER], "system": "no"}, [SYSTEM, USER]),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}, [USER]),
+        (
+            {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": ""}]},
+            [USER],
+        ),
+    ],
+)
+def test_finds_the_prompt(data, prompt):
+    assert Row(data, "here").prompt() == prompt
+
+
+def test_keeps_a_stored_answer_on_request():
+    assert Row({"messages": [USER, ANSWER]}, "here").prompt(keep_answer=True) == [USER, ANSWER]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"promt": "Hi"}, "no prompt: found 'promt'; use messages"),
+        ({"prompt": ""}, "`prompt` must be text, and not empty"),
+        ({"prompt": 3}, "`prompt` must be text"),
+        ({"messages": "Hi"}, "`messages` must be a list of messages"),
+        (
+            {"messages": [{"role": "user", "content": [{"image": "a"}]}]},
+            "`messages` must hold text",
+        ),
+        ({"messages": [ANSWER]}, "the conversation has only the assistant's"),
+        ({"turns": ["Hi", None]}, "`turns` must be a list"),
+    ],
+)
+def test_rows_without_a_usable_prompt(data, message):
+    with pytest.raises(ValueError, match=re.escape(f"here: {message}")):
+        Row(data, "here").prompt()
+
+
+def test_spec_bench_has_six_tasks_of_forty():
+    rows = list(read_rows(shared_file("data/spec_bench.jsonl")))
+    tasks = [row.task for row in rows]
+    assert [tasks.count(task) for task in set(tasks)] == [40] * 6
+    assert {row.task for row in rows if row.later_turns()} == {"mt_bench"}
+    assert rows[0].id == 81
