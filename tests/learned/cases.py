@@ -7,10 +7,12 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors.numpy import load_file
+import pytest
+from safetensors.numpy import load_file, save_file
 
 from specjax.checkpoints import load_model
 from specjax.drafters.learned import Documents, DrafterConfig, load_network, random_network
+from specjax.models import named_tensors
 from tests.support import DRAFTERS
 
 EAGLE3_CASES = ["eagle3_plain", "eagle3_norms", "eagle3_fc_norm", "eagle3_specforge"]
@@ -44,6 +46,22 @@ def golden(name):
     folder = DRAFTERS / name / "draft"
     expected = load_file(DRAFTERS / name / "expected.safetensors")
     return Case(folder, settings, expected, target, load_network(folder, target))
+
+
+def copy_case(name, folder, change):
+    """Writes a golden drafter into `folder`, after `change(config, tensors)` has edited it."""
+    source = DRAFTERS / name / "draft"
+    config = json.loads((source / "config.json").read_text())
+    tensors = load_file(source / "model.safetensors")
+    change(config, tensors)
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def documents(token_ids, features, taps, lengths=None, padding=0):
@@ -101,3 +119,7 @@ def network_and_target(name):
     if options["kind"] == "dspark":
         options = options | {"num_layers": 1, "block_size": 4, "markov_rank": 8}
     return random_network(DrafterConfig.for_target(target.config, **options), target), target
+
+
+def tensors_of(network):
+    return jax.device_get(named_tensors(network.blueprint(), network))

@@ -7,12 +7,8 @@ import pytest
 from scipy.special import softmax
 
 from specjax.drafters.learned import multi_layer_proposer
-from tests.learned.cases import network_and_target
+from tests.learned.cases import network_and_target, slow
 from tests.learned.replay import DEPTH, Replay
-
-
-def slow(*names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def worst_chain_error(name):
@@ -56,7 +52,8 @@ def test_multi_layer_eagle_goes_wrong_without_its_repair(monkeypatch):
 @pytest.mark.parametrize(
     "name",
     [
-        *("eagle3_norms", "one_module", "dspark_speculators"),
+        *("eagle3_norms", "one_module"),
+        *slow("dspark_speculators"),
         *slow("eagle3_fc_norm", "three_modules", "dflash_zlab", "dspark_rnn", "dflash2_zlab"),
     ],
 )

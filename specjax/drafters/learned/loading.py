@@ -22,6 +22,7 @@ from specjax.drafters.learned.heads import BlockConvolution
 from specjax.drafters.learned.multi_layer import MultiLayerNetwork
 from specjax.drafters.learned.network import DraftNetwork
 from specjax.drafters.learned.pickled import read_pickled
+from specjax.drafters.trees import drafter_quantization
 from specjax.linear import take_rows
 from specjax.models import Decoder, Placement
 from specjax.models.weights import Progress
@@ -58,9 +59,9 @@ def load_network(
     random_weights: bool = False,
     progress: Progress | None = None,
 ) -> DraftNetwork:
-    """A published or exported drafter, held like the target's weights and on its devices.
+    """A published or exported drafter, on the target's devices and in its type.
 
-    With `trainable` its weights are plain float32 arrays instead.
+    With `trainable` its weights are the stored ones, as plain float32 arrays.
     """
     checkpoint = drafter if isinstance(drafter, Checkpoint) else Checkpoint(drafter)
     if not is_learned(checkpoint):
@@ -83,7 +84,7 @@ def load_network(
     config = _read_config(checkpoint, target, tensors)
     token_ids = _read_vocabulary(tensors, config, checkpoint.name)
     blueprint = NETWORKS[config.kind](config, _replicated(token_ids, target))
-    placement = Placement("float32", None, target.mesh, True) if trainable else target.placement
+    placement = Placement("float32", None, target.mesh, True) if trainable else _fast(target)
     check_fit(blueprint, placement, checkpoint.name)
     return load_weights(
         blueprint,
@@ -126,11 +127,15 @@ def create_network(
 def random_network(
     config: DrafterConfig, target: Decoder, progress: Progress | None = None
 ) -> DraftNetwork:
-    """Random weights, held like the target's. They show a drafter's cost and nothing else."""
+    """Random weights, held as for decoding. They show a drafter's cost and nothing else."""
     token_ids = np.arange(config.draft_vocab_size) if config.has_reduced_vocabulary else None
     blueprint = NETWORKS[config.kind](config, _replicated(token_ids, target))
-    check_fit(blueprint, target.placement, f"the {config.kind} drafter")
-    return models.random_weights(blueprint, target.placement, progress)
+    check_fit(blueprint, _fast(target), f"the {config.kind} drafter")
+    return models.random_weights(blueprint, _fast(target), progress)
+
+
+def _fast(target: Decoder) -> Placement:
+    return replace(target.placement, quantize=drafter_quantization(target))
 
 
 def _read_config(checkpoint: Checkpoint, target: Decoder, names: Mapping | None) -> DrafterConfig:

@@ -1,0 +1,136 @@
+"""What is saved is what upstream saves, and opens again as the same drafter."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import load_file
+
+from specjax.checkpoints import load_model
+from specjax.drafters.learned import (
+    KINDS,
+    DrafterConfig,
+    create_network,
+    load_network,
+    save_network,
+    serve_command,
+)
+from tests.learned.cases import (
+    BLOCK_CASES,
+    EAGLE3_CASES,
+    RANDOM_CASES,
+    ZLAB_CASES,
+    golden,
+    golden_target,
+    network_and_target,
+    tensors_of,
+)
+from tests.support import DRAFTERS
+
+OWN_LAYOUT = ["dflash_zlab_sliding", "dflash2_zlab", "three_modules", "one_module"]
+
+
+def saved(network, target, folder, **options):
+    save_network(network, target, folder, **options)
+    return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+
+
+def wiring(network):
+    """The config without the flags that only layers with a window read."""
+    config = network.config
+    if any(layer.window for layer in config.decoder.layers):
+        return config
+    return replace(config, sliding_window_non_causal=False, window_follows_slot=False)
+
+
+@pytest.mark.parametrize("name", [*EAGLE3_CASES, *BLOCK_CASES, *ZLAB_CASES, *RANDOM_CASES])
+def test_an_export_opens_as_the_same_drafter(name, tmp_path):
+    network, target = network_and_target(name)
+    config, _ = saved(network, target, tmp_path)
+    assert ("speculators_model_type" in config) != (name in OWN_LAYOUT)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+    again = load_network(tmp_path, target)
+    assert wiring(again) == wiring(network)
+    jax.tree.map(np.testing.assert_array_equal, tensors_of(again), tensors_of(network))
+    np.testing.assert_array_equal(again.draft_token_ids, network.draft_token_ids)
+
+
+@pytest.mark.parametrize("name", [*EAGLE3_CASES[:3], *BLOCK_CASES])
+def test_an_export_has_the_tensors_and_fields_that_speculators_wrote(name, tmp_path):
+    case = golden(name)
+    config, tensors = saved(case.network, case.target, tmp_path)
+    jax.tree.map(
+        lambda ours, theirs: np.testing.assert_array_equal(ours, theirs, strict=True),
+        tensors,
+        load_file(case.folder / "model.safetensors"),
+    )
+    theirs = json.loads((case.folder / "config.json").read_text())
+    assert theirs.keys() - config.keys() <= {
+        "auto_map",
+        "embed_requires_grad",
+        "transformers_version",
+    }
+    layers, their_layers = (c.pop("transformer_layer_config") for c in (config, theirs))
+    shared = layers.keys() & their_layers.keys()
+    assert {key: layers[key] for key in shared} == {key: their_layers[key] for key in shared}
+    assert config["speculators_config"]["verifier"]["name_or_path"] == str(case.target.info.folder)
+    for description in (config, theirs):
+        del description["speculators_config"]["verifier"]["name_or_path"]
+    differing = {key for key in config if config[key] != theirs[key]} - {"target_hidden_size"}
+    # vLLM would make full layers causal if this flag were off.
+    unwindowed = name in ("dflash_speculators", "dspark_speculators")
+    assert differing == ({"sliding_window_non_causal"} if unwindowed else set())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_drafter_trains_only_its_own_weights_and_is_saved_small(kind, tmp_path):
+    target = golden_target()
+    reduced = kind not in ("dflash2", "multi_layer_eagle")
+    token_ids = np.arange(0, 96, 2) if reduced else None
+    options = {"num_layers": 1, "draft_vocab_size": 48 if reduced else None}
+    config = DrafterConfig.for_target(target.config, kind, **options)
+    create = jax.jit(lambda key: create_network(config, target, key, draft_token_ids=token_ids))
+    network = create(jax.random.key(0))
+    trained = nnx.state(network, nnx.Param)
+    assert not {"lm_head", "embed_tokens", "vocabulary"} & set(trained)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(trained)} == {"float32"}
+    if kind == "dflash2":
+        kernels = network.layers[0].mlp_conv.kernels(np.ones(32, np.float32))
+        np.testing.assert_array_equal(kernels, np.broadcast_to([[1], [0]], (2, 2, 32)))
+
+    save_network(network, target, tmp_path, dtype="bfloat16")
+    description = json.loads((tmp_path / "config.json").read_text())
+    assert description["dtype"] == "bfloat16" and "speculators_model_type" in description
+    again = load_network(tmp_path, target, trainable=True)
+    assert again.config.decoder == config.decoder and again.config.taps == config.taps
+    assert config.decoder.rope.frequencies[1] == pytest.approx(
+        target.config.rope.frequencies[1], rel=1e-6
+    )
+    rows = tensors_of(target)["lm_head.weight"][:: 1 + reduced]
+    head = again.head(target) if again.lm_head else rows
+    np.testing.assert_allclose(head, rows, rtol=2**-8)
+
+
+def test_an_export_from_a_mesh_is_the_same(tmp_path):
+    mesh = jax.make_mesh((2,), ("model",), devices=jax.devices()[:2])
+    target, case = load_model(DRAFTERS / "targets/qwen3", mesh=mesh), golden("dspark_speculators")
+    _, tensors = saved(load_network(case.folder, target, trainable=True), target, tmp_path)
+    jax.tree.map(
+        np.testing.assert_array_equal, tensors, load_file(case.folder / "model.safetensors")
+    )
+
+
+def test_the_command_that_serves_an_export():
+    command = shlex.split(serve_command(golden("dflash2_speculators").network.config, "a/b", "c d"))
+    assert command[:4] == ["vllm", "serve", "a/b", "--speculative-config"]
+    assert json.loads(command[4]) == {
+        "model": "c d",
+        "method": "dflash",
+        "num_speculative_tokens": 3,
+    }
+    for name in ("three_modules", "dspark_rnn", "dflash_zlab_sliding"):
+        assert serve_command(network_and_target(name)[0].config, "a/b", "c") is None
