@@ -45,7 +45,6 @@ class CpuCache(PagedCache):
         keys, values = (pages, *key_page), (pages, kv_heads, page_size, dim)
         pools = launch(
             cpu_kernels.ALLOCATE,
-            distinct=True,
             keys=jax.ShapeDtypeStruct(keys, WORD_TYPES[dtype.name]),
             values=jax.ShapeDtypeStruct(values, jnp.uint16 if dtype.itemsize == 2 else dtype),
         )

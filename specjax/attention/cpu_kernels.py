@@ -1,4 +1,4 @@
-"""Cache attention in Numba. `cpu_cache.py` describes the pools and the fields of each call.
+"""Cache attention in Numba. `cpu_cache.py` describes the pools and fills in each call.
 
 A query's result does not depend on the queries beside it, nor on where masked slots lie between
 the visible ones: sums run in slot order, the running peak is a whole power of two so that rescaling

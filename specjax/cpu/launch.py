@@ -41,19 +41,20 @@ class Absent(NamedTuple):
     dtype: Any
 
 
-def launch(kernel: Kernel, *, distinct: bool = False, **fields: Any) -> dict[str, jax.Array]:
+def launch(kernel: Kernel, **fields: Any) -> dict[str, jax.Array]:
     """Runs a kernel, which reads each field as an attribute of its `call`. It checks no bounds.
 
     Args:
         kernel: It is compiled once for each combination of the fields' types.
-        distinct: Keeps XLA from merging this call with an equal one.
         fields: Python numbers, or buffers, which the kernel sees as flat pointers: an array to
             read, a `jax.ShapeDtypeStruct` to write, `Updated` or `Absent`.
 
     Returns:
         The written and the updated buffers, by name.
     """
-    inputs, outputs, aliases = {}, {}, {}
+    inputs: dict[str, Any] = {}
+    outputs: dict[str, jax.ShapeDtypeStruct] = {}
+    aliases = {}
     for name, field in fields.items():
         if isinstance(field, Updated):
             aliases[len(inputs)] = len(outputs)
@@ -72,7 +73,7 @@ def launch(kernel: Kernel, *, distinct: bool = False, **fields: Any) -> dict[str
         _TARGET,
         list(outputs.values()),
         input_output_aliases=aliases,
-        has_side_effect=distinct,
+        has_side_effect=not inputs,  # Or XLA would merge equal calls, and copy the result.
         vmap_method="sequential",
     )
     return dict(zip(outputs, call(*inputs.values(), call=np.array(words, np.int64))))
@@ -126,7 +127,7 @@ register_model(CallType)(
 class _CallAttributes(AttributeTemplate):
     key = CallType
 
-    def generic_resolve(self, call: CallType, name: str) -> Any:
+    def generic_resolve(self, call: CallType, name: str) -> Any:  # type: ignore[override]
         return call.fields.get(name)
 
 

@@ -19,7 +19,7 @@ WORDS = types.CPointer(types.int64)
 CACHE_LINE = 64
 
 # Kernels neither allocate nor raise, so they need no reference counts and no checks for zero.
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 helper = register_jitable(**_OPTIONS)
 inline = register_jitable(**_OPTIONS, forceinline=True)
 

@@ -217,7 +217,7 @@ class Runtime:
 
     def add_kernel(self, identity: int, plan: Any, work: Any) -> None:
         entry = _KERNELS + 3 * len(self._kernels)
-        self._state[entry : entry + 3] = identity, plan.address, work.address
+        self._state[entry : entry + 3] = [identity, plan.address, work.address]
         self._kernels.append((plan, work))
 
 

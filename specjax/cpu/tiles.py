@@ -122,15 +122,14 @@ def _emit_step(builder: ir.IRBuilder, kinds: _Tile, tile: _Tile, step: Any, sums
     read, multiply = (_read_pairs, _emit_dot) if size == 2 else (_read_floats, emit_fma)
     words = builder.gep(tile.panel, [builder.mul(step, tile.pitch)])
     inputs = builder.gep(tile.x, [builder.mul(step, I64(_INPUTS_PER_WORD[word]))])
+    scalar = I32 if size == 2 else F32
     weights = {
         (part, column): read(builder, word, builder.gep(words, [I64(column)]), part)
         for part, row, column in sums
         if row == 0
     }
     for (part, row, column), total in sorted(sums.items()):
-        value = emit_read(
-            builder, inputs, I64(row * CHUNK + part * size), I32 if size == 2 else F32
-        )
+        value = emit_read(builder, inputs, I64(row * CHUNK + part * size), scalar)
         builder.store(multiply(builder, value, weights[part, column], builder.load(total)), total)
 
 

@@ -1,4 +1,4 @@
-"""The packed product in Numba. `packed.py` describes the fields of its call."""
+"""The packed product in Numba. `packed.py` fills in the fields of its call."""
 
 import math
 from typing import Any
@@ -126,9 +126,8 @@ def _multiply_panel(call: Any, totals: Any, first: int, count: int, panel: int) 
     for k in range(0, call.width, CHUNK):
         words = at(call.panels, (panel * call.width + k) // depth * PANEL)
         steps = min(CHUNK, call.width - k) // depth
-        multiply_rows(
-            totals, at(staged, k * count), words, PANEL, steps, count, address(words) + lead
-        )
+        ahead = address(words) + lead
+        multiply_rows(totals, at(staged, k * count), words, PANEL, steps, count, ahead)
     if address(call.scales):
         for index in range(0, count * PANEL, LANES):
             scales = load(call.scales, panel * PANEL + index % PANEL)

@@ -40,7 +40,7 @@ def pack(weight: Array | np.ndarray | Int8Weight) -> PackedWeight:
     xp: Any = jnp if traced else np
     padded = _pad(xp, xp.asarray(values), PANEL, LANES)
     words = (padded if traced else np.ascontiguousarray(padded)).view(WORD_TYPES[values.dtype.name])
-    panels = words.reshape(*words.shape[:-2], -1, PANEL, words.shape[-1]).swapaxes(-1, -2)
+    panels: Any = words.reshape(*words.shape[:-2], -1, PANEL, words.shape[-1]).swapaxes(-1, -2)
     if not traced:
         panels, source = empty_on_huge_pages(panels.shape, panels.dtype), panels
         panels[...] = source
@@ -84,7 +84,10 @@ def packed_product(
     gated: bool = False,
     out_dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "*rows out"]:
-    """One call of the kernel. A norm, a residual or a gate needs a weight without padding."""
+    """One call of the kernel. A norm, a residual or a gate needs a weight without padding.
+
+    `staged` and `blocks` are the kernel's scratch space. A residual has the type of `x` and `out`.
+    """
     from specjax.cpu.launch import Absent, launch
     from specjax.cpu.tiles import staged_dtype
     from specjax.linear.cpu_kernel import BLOCK_ROWS, BLOCK_WORDS, PRODUCT

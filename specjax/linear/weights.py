@@ -36,7 +36,8 @@ def prepare_weight(
     if not isinstance(sharding, NamedSharding):
         return weight
     channels = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[: array.ndim - 1]))
-    return jax.device_put(weight, Int8Weight(sharding, channels, weight.dtype))
+    values, scales = jax.device_put((weight.values, weight.scales), (sharding, channels))
+    return Int8Weight(values, scales, weight.dtype)
 
 
 _quantize = jax.jit(quantize_int8, static_argnums=1)
@@ -51,12 +52,14 @@ def _is_one_cpu(sharding: Sharding | None) -> bool:
         return hardware() == "cpu"
     if isinstance(sharding, NamedSharding):
         return sharding.num_devices == 1 and hardware(sharding.mesh) == "cpu"
-    return [device.platform for device in sharding.device_set] == ["cpu"]
+    devices: set[Any] = sharding.device_set
+    return [device.platform for device in devices] == ["cpu"]
 
 
 def _replicated(sharding: Sharding | None) -> Sharding | None:
-    is_named = isinstance(sharding, NamedSharding)
-    return NamedSharding(sharding.mesh, PartitionSpec()) if is_named else sharding
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, PartitionSpec())
+    return sharding
 
 
 def take_rows(weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids in"]:
