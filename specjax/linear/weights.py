@@ -1,6 +1,6 @@
 """The forms that a weight can take, and conversions between them."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
