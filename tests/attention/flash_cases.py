@@ -1,12 +1,19 @@
 """Inputs for `flash_attention`, and the dense float32 answer."""
 
+import functools
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.attention import FlashAttentionConfig, flash_attention
+from specjax.attention import (
+    FlashAttentionConfig,
+    and_masks,
+    causal_mask,
+    document_mask,
+    flash_attention,
+)
 from specjax.attention.dropout import dropout_factor, query_seeds
 
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
@@ -71,3 +78,24 @@ class FlashCase:
             tolerance = TOLERANCES[self.dtype] * max(np.abs(expected).max(), 1)
             np.testing.assert_allclose(result, expected, atol=tolerance, err_msg=name)
         return results
+
+
+def tracing_for(device_kind):
+    """A context in which functions are traced as if for such a device."""
+    device = jax.sharding.AbstractDevice(device_kind, 1, "tpu" if "TPU" in device_kind else "gpu")
+    mesh = jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def training_step(head_dim, config, masked=False, dtype="bfloat16", length=4096):
+    """A forward and backward pass at a real size, and its abstract arguments."""
+
+    def step(q, k, v, ids, key):
+        mask = and_masks(causal_mask, document_mask(ids)) if masked else None
+        attention = functools.partial(flash_attention, config=config, mask=mask, dropout_key=key)
+        out, pullback = jax.vjp(attention, q, k, v)
+        return pullback(out)
+
+    q, kv = (jax.ShapeDtypeStruct((2, length, heads, head_dim), dtype) for heads in (8, 2))
+    ids, key = jax.ShapeDtypeStruct((2, length), "int32"), jax.ShapeDtypeStruct((2,), "uint32")
+    return step, (q, kv, kv, ids, key)

@@ -90,3 +90,19 @@ class PagedCase:
         tolerance = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}[self.dtype]
         np.testing.assert_allclose(out, self.expected(), atol=tolerance)
         assert not out[len(self.visible) :].any()
+
+
+def cache_step(rows, tokens, head_dim=128, kv_heads=8, dtype="bfloat16", mesh=None):
+    """One layer's write and attention at a real size, and its abstract arguments."""
+
+    def step(cache, q, k, v, counts, lengths, table):
+        batch = RaggedBatch.causal(counts, lengths, table, tokens)
+        cache = cache.write(batch, k, v)
+        return cache.attend(q, batch), cache
+
+    cache = jax.eval_shape(
+        lambda: PagedCache.create(2048, 64, kv_heads, head_dim, dtype, mesh=mesh)
+    )
+    q, kv = (jax.ShapeDtypeStruct((tokens, heads, head_dim), dtype) for heads in (32, kv_heads))
+    per_row, table = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((rows,), (rows, 128)))
+    return step, (cache, q, kv, kv, per_row, per_row, table)

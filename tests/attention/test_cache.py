@@ -1,0 +1,93 @@
+"""The paged cache, on every back end but the CPU's own kernel, which has its own tests."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+from specjax.attention import PagedCache, RaggedBatch
+from tests.attention.paged_cases import PagedCase
+
+CASES = {
+    "trees, an empty row, a chunk and a plain step": {
+        "rows": ((600, 1, 40), (0, 0, 0), (0, 70, 0), (63, 1, 0))
+    },
+    "one long row, split": {"rows": ((1100, 1, 5),), "head_dim": 128, "kv_heads": 1},
+    "a window past whole pages": {"rows": ((900, 1, 9), (0, 30, 0)), "window": 200, "q_heads": 6},
+    "a window inside the largest tree": {"rows": ((30, 0, 128),), "window": 3, "head_dim": 8},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention_matches_dense(implementation, name):
+    case = PagedCase(**CASES[name], dtype="bfloat16")
+    case.check(case.run(implementation))
+
+
+def test_float32_with_small_pages():
+    case = PagedCase(((300, 1, 12), (2, 9, 0)), page_size=4, window=270)
+    case.check(case.run("xla"))
+
+
+@pytest.mark.parametrize("poisoned", ["k", "v"])
+def test_nan_reaches_just_the_tokens_that_see_it(implementation, poisoned):
+    case = PagedCase(((5, 6, 0),), "bfloat16", padding=0)
+    getattr(case, poisoned)[0, 8] = np.nan
+    finite = np.isfinite(np.float32(case.run(implementation))).all(axis=(1, 2))
+    assert finite.tolist() == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize("kv_heads", [2, 1])
+def test_heads_go_over_the_model_axis_inside_a_shard_map_over_data(implementation, kv_heads):
+    case = PagedCase(((70, 1, 4),), "bfloat16", kv_heads=kv_heads)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+
+    @jax.shard_map(
+        mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"}, check_vma=False
+    )
+    def replica(q):
+        return case.cache(implementation, mesh).attend(q, case.batch())
+
+    for out in np.split(jax.jit(replica)(np.concatenate([case.q] * 2)), 2):
+        case.check(out)
+
+
+def test_pools_are_split_by_head():
+    mesh = jax.make_mesh((2,), ("tp",), (AxisType.Auto,))
+    cache = jax.jit(lambda: PagedCache.create(3, 4, 2, 8, "float32", mesh=mesh))()
+    assert cache.keys.addressable_shards[0].data.size == 3 * 4 * 8
+
+
+def test_moves_and_copies_carry_slots_and_padding_writes_nothing():
+    table = jnp.array([[2, 0], [1, 3]])
+
+    @jax.jit
+    def run(values):
+        cache = PagedCache.create(5, 4, 1, 1, "bfloat16", implementation="xla")
+        batch = RaggedBatch.causal(jnp.array([7, 0]), jnp.array([0, 0]), table, 9)
+        cache = cache.write(batch, values, values)
+        cache = cache.move(
+            table, jnp.array([[3, 4, 6, 0], [0] * 4]), jnp.array([[2, 3, 4, 0], [0] * 4])
+        )
+        return cache.copy_pages(jnp.array([2, 0]), jnp.array([4, 0]))
+
+    cache = run(jnp.arange(1.0, 10.0).reshape(9, 1, 1))
+    expected = [[7, 6, 7, 0], [0] * 4, [1, 2, 4, 5], [0] * 4, [1, 2, 4, 5]]
+    for pool in (cache.keys, cache.values):
+        assert np.asarray(pool).view(jnp.bfloat16)[..., 0].tolist() == expected
+
+
+def test_a_step_on_a_cpu_mesh_copies_no_pool():
+    def step(cache, x, table):
+        batch = RaggedBatch.causal(jnp.array([4]), jnp.array([9]), table, 4)
+        cache = cache.write(batch, x, x).move(table, jnp.array([[11]]), jnp.array([[10]]))
+        return cache, cache.attend(x, batch)
+
+    cache = jax.eval_shape(
+        lambda: PagedCache.create(512, 64, 2, 64, "bfloat16", implementation="xla")
+    )
+    inputs = np.zeros((4, 2, 64), jnp.bfloat16), np.zeros((1, 512), np.int32)
+    memory = jax.jit(step, donate_argnums=0).lower(cache, *inputs).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 16
