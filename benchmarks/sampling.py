@@ -1,6 +1,6 @@
 """Time verification and a drafter's use of the logits pipeline under each sampling option.
 
-    python benchmarks/sampling.py
+    python -m benchmarks.sampling
 
 Verification gets a chain of 31 drafts, of which 3 are accepted. The drafter's call processes 8
 rows of logits, adds noise and takes the best 8 tokens of each.
@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.workload import machine, print_header, print_row
 from specjax import sampling
 from specjax.structures import SpecDecodeMetadata, SpeculativeProposals
 
@@ -61,16 +62,17 @@ def main() -> None:
     tokens = random.integers(1, VOCAB, (1, LENGTH))
     history = sampling.TokenHistory(tokens, np.array([LENGTH // 2]), np.array([LENGTH // 4]))
 
-    print(f"| Option ({jax.devices()[0].device_kind}) | Verification, ms | Drafter's call, ms |")
-    print("|---|---|---|")
+    title = f"Sampling on {jax.devices()[0].device_kind}, {machine()}"
+    print_header(title, ["Option", "Verification, ms", "Drafter's call, ms"])
     for name, options in OPTIONS.items():
         params = sampling.SamplingParams(**options).resolve({}, VOCAB)
         settings = sampling.SamplingBatch.for_request(
-            params, prompt_length=LENGTH // 4, max_length=LENGTH
+            params, prompt_length=LENGTH // 4, max_length=LENGTH, entropy=1
         )
+        assert verify(logits, metadata, proposals, settings, history).counts == ACCEPTED + 1
         verifying = milliseconds(verify, logits, metadata, proposals, settings, history)
         drafting = milliseconds(draft, logits[None, :8], settings, history)
-        print(f"| {name} | {verifying:.2f} | {drafting:.2f} |")
+        print_row(name, verifying, drafting)
 
 
 if __name__ == "__main__":

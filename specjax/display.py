@@ -28,7 +28,7 @@ def coloured_html(pieces: Iterable[str], from_draft: Sequence[bool], tokens_per_
     """Text for a notebook, on a background that tells drafts from the target's own tokens."""
 
     def span(text: str, drafted: bool) -> str:
-        style = f"background: {_BACKGROUNDS[drafted]}; border-radius: 2px"
+        style = f"background-color: {_BACKGROUNDS[drafted]}; border-radius: 2px"
         return f'<span style="{style}">{_escape(text)}</span>'
 
     drafts = sum(from_draft)

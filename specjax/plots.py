@@ -117,7 +117,7 @@ def _draw_tree(labels: list[str], parents: list[int], colours: dict[int, str]) -
 
 
 def block_mask(mask: BlockMask, b: int = 0, h: int = 0) -> "Figure":
-    """One batch row's and head's empty, partial and full blocks. A small mask shows its pairs."""
+    """The empty, partial and full blocks of one row and head. A small mask fades masked pairs."""
     figure, axes = _figure(5, 5.2)
     _, _, queries, keys = mask.shape
 
@@ -126,13 +126,12 @@ def block_mask(mask: BlockMask, b: int = 0, h: int = 0) -> "Figure":
         rows, columns = (np.minimum(np.arange(0, n + size, size), n) for n in (queries, keys))
         return axes.pcolormesh(columns, rows, picked, vmin=0, rasterized=True, **style)
 
-    shades = {"skipped": "#f2f2f2", "partial": "#f6d999", "full": "#99d8c7"}
+    shades = {"skipped": "#f2f2f2", "partial": ORANGE, "full": GREEN}
     colormap = pyplot().matplotlib.colors.ListedColormap
     lines = {"edgecolors": "white", "linewidth": 1} if max(mask.blocks.shape[2:]) <= 64 else {}
     draw(mask.blocks, mask.block_size, cmap=colormap(list(shades.values())), vmax=2, **lines)
     if max(queries, keys) <= _PAIRWISE_UP_TO:
-        draw(mask.to_dense(), 1, cmap=colormap(["#00000000", "#00000055"]), vmax=1)
-        shades["attends"] = "#00000055"
+        draw(mask.to_dense(), 1, cmap=colormap(["#f2f2f2b0", "#00000000"]), vmax=1)
     for name, shade in shades.items():
         axes.plot([], [], "s", color=shade, markersize=10, markeredgewidth=0, label=name)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
@@ -168,7 +167,7 @@ def speedups(result: BenchResult) -> "Figure":
     }
     for shift, (name, values) in zip((-0.2, 0.2), series.items()):
         bars = axes.barh(places + shift, values, height=0.38, label=name)
-        axes.bar_label(bars, fmt="%.2fx", padding=3, size=9)
+        axes.bar_label(bars, fmt="%.2fx", padding=3, size=9, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
     axes.set_yticks(places, [_literal(task[:40]) for task in result])
     axes.set(xlabel="Speed-up over plain decoding")

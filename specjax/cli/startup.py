@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
@@ -70,12 +71,20 @@ def start_jax(devices: DeviceOptions, *, distributed: bool = False) -> Mesh | No
     _keep_compiled_programs()
     place = (devices.coordinator, devices.num_processes, devices.process_id)
     if distributed or devices.distributed or any(value is not None for value in place):
+        _divert_native_output()
         try:
             jax.distributed.initialize(*place)
         except ValueError as error:
             advice = "Give --coordinator, --num-processes and --process-id."
             raise ValueError(f"Cannot join the other hosts: {error} {advice}") from None
     return create_mesh(sizes)
+
+
+def _divert_native_output() -> None:
+    """Keeps what Gloo and NCCL print out of the answers, by sending it to standard error."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+        os.dup2(2, 1)
 
 
 def _keep_compiled_programs() -> None:
