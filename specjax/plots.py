@@ -15,7 +15,7 @@ import numpy as np
 
 from specjax.attention import BlockMask
 from specjax.decoding import BenchResult, Completion, Engine
-from specjax.prompts import Prompt, is_conversation, read_rows
+from specjax.prompts import is_conversation, read_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,18 +50,18 @@ def acceptance(completions: Completions | Mapping[str, Completions]) -> "Figure"
     return figure
 
 
-def draft_tree(engine: Engine, prompt: Prompt) -> "Figure":
-    """The drafts of one greedy step after a prompt, and the path that the target accepts.
+def draft_tree(engine: Engine, prompt: Any) -> "Figure":
+    """The drafts of one greedy step after a prompt or conversation, with the accepted path.
 
     To see a step inside an answer, pass its `prompt_token_ids` and its first `token_ids`.
     """
-    if is_conversation(prompt):
-        prompt = engine.chat([prompt], max_new_tokens=1)[0].prompt_token_ids  # type: ignore[list-item]
-    tree = engine.propose([prompt])  # type: ignore[list-item]
+    if is_conversation(prompt) and engine.tokenizer is not None:
+        prompt = engine.tokenizer.encode_chat(prompt)
+    tree = engine.propose([prompt])
     size = int(tree.proposal_lens[0])
     tokens, parents = (x[0, :size].tolist() for x in (tree.proposal_token_ids, tree.parent_slots()))
     depth = max(tree.depths()[0, :size].tolist(), default=0)
-    [answer] = engine.generate([prompt], temperature=0, max_new_tokens=depth + 1)  # type: ignore[list-item]
+    [answer] = engine.generate([prompt], temperature=0, max_new_tokens=depth + 1)
 
     # Node 0 is the root. The first token that no draft holds is added as the target's own.
     tokens, parents = [answer.prompt_token_ids[-1], *tokens], [-1, *parents]

@@ -1,7 +1,7 @@
 """The pytrees that pass between proposing, scoring and verifying, with vLLM's field names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -197,8 +197,8 @@ class SpecDecodeMetadata:
         """Like `from_drafts`, with the three index arrays all zero."""
         real = cls.from_drafts(draft_token_ids)
         indices = ("target_logits_indices", "bonus_logits_indices", "logits_indices")
-        zeros = {name: jnp.zeros_like(getattr(real, name)) for name in indices}
-        return jax.device_put(cls(**vars(real) | zeros), device)
+        zeros: dict[str, Any] = {name: jnp.zeros_like(getattr(real, name)) for name in indices}
+        return jax.device_put(replace(real, **zeros), device)
 
     def root_logits_indices(self) -> Int[Array, " batch"]:
         """Each request's first row of the gathered logits. Slot `i` is `i` rows further on."""

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from specjax import display
 from specjax.cli.output import as_record, json_line, write
@@ -19,7 +20,7 @@ def answer(session: Session, text: str | None, *, as_json: bool, color: bool) ->
     row = session.with_system(Row({"prompt": text}, "The prompt"))
     engine = session.load()
     prompt = row.prompt_for(engine.tokenizer, raw=session.prompting.raw)
-    settings = {"params": session.params, "chat_template_kwargs": session.extras}
+    settings: dict[str, Any] = {"params": session.params, "chat_template_kwargs": session.extras}
 
     with naming_rows([row]):
         if session.params.n == 1 and not as_json:

@@ -23,8 +23,8 @@ def measure(
     image = _new_image(plot) if plot else None
     engine = session.load()
     with progress_bar("Measuring", 2 * len(rows)) as advance:
-        options = {"raw": session.prompting.raw, "chat_template_kwargs": session.extras}
-        result = bench(engine, rows, progress=advance, **options, **session.sampling)
+        options = session.sampling | {"chat_template_kwargs": session.extras}
+        result = bench(engine, rows, raw=session.prompting.raw, progress=advance, **options)
     lines = (json_line(asdict(task)) for task in result.values())
     write("".join(lines) if as_json else f"{result}\n")
     if image and jax.process_index() == 0:

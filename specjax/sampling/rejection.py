@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from specjax.structures import PAD, SpecDecodeMetadata
 
 RatioRule = Literal["rejection", "block"]
+_Carry = tuple[Array, Array, Array]
 
 
 class ChainOutcome(NamedTuple):
@@ -50,7 +51,7 @@ def verify_chain(
     def excess(weight: Array, p: Array, q: Array) -> Array:
         return jnp.maximum(weight[:, None] * p - q, 0)
 
-    def test_draft(carry: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], Array]:
+    def test_draft(carry: _Carry, index: Array) -> tuple[_Carry, Array]:
         accepted, accepted_weight, weight = carry
         threshold = jnp.minimum(weight * ratios[:, index], 1)
         if rule == "block":

@@ -201,7 +201,8 @@ def _logprobs(
     def compute() -> tuple[Array, Array, Array]:
         logits = jnp.where(sampling.processed_logprobs[:, None], processed, raw)
         logprobs = jax.nn.log_softmax(logits)
-        return logprobs[jnp.arange(rows), token], *top_candidates(logprobs, top)
+        best, ids = top_candidates(logprobs, top)
+        return logprobs[jnp.arange(rows), token], best, ids
 
     def skip() -> tuple[Array, Array, Array]:
         zeros = jnp.zeros((rows, top), jnp.float32)
