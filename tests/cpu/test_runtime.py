@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.cpu.launch import Kernel, Updated, launch
+from specjax.cpu import threads
+from specjax.cpu.launch import Kernel, Updated, _runtime, launch
 from specjax.cpu.native import at, atomic_add
 from specjax.linear import matmul, prepare_weight
 from tests.support import ROOT
@@ -24,8 +25,17 @@ def count_run(call, task):
     atomic_add(at(call.runs, task), 1)
 
 
+@pytest.fixture(params=[2, 8])
+def cores(request):
+    """The tests' 8 devices give XLA's pool 8 threads on any machine."""
+    state = _runtime()._state
+    state[threads._CORES] = request.param
+    yield
+    state[threads._CORES] = threads.usable_cores()
+
+
 @pytest.mark.parametrize("tasks", [0, 1, 2, 7, 1000])
-def test_every_task_runs_once_in_every_call(tasks):
+def test_every_task_runs_once_in_every_call(tasks, cores):
     def once(_, runs):
         kernel = Kernel(count_tasks, count_run)
         return launch(kernel, tasks=np.array([tasks], np.int32), runs=Updated(runs))["runs"]
@@ -35,7 +45,7 @@ def test_every_task_runs_once_in_every_call(tasks):
     np.testing.assert_array_equal(runs, 500 * (np.arange(1001) < tasks))
 
 
-def test_threads_on_several_devices_get_their_own_results():
+def test_threads_on_several_devices_get_their_own_results(cores):
     array = np.linalg.qr(np.random.default_rng(0).normal(size=(256, 256)))[0]
     weight = prepare_weight(array, dtype="float32")
 
