@@ -12,8 +12,6 @@ generation:
 sequence_length: 8192
 batch_size: 8
 steps: 20000
-optimizer:
-  learning_rate: 1e-3
 eval_every: 500
 save_every: 500
 mesh:

@@ -140,7 +140,8 @@ class OptimizerSettings(Section):
     """Muon takes the matrices and leaves vectors and look-up tables to AdamW."""
 
     name: Literal["muon", "adamw"] = "muon"
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive | None = None
+    """The peak; by default 1e-3 at a hidden size of 4096, and higher for narrower drafters."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: Share = 0.02
     """The share of the steps over which the rate rises."""

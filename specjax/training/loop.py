@@ -9,12 +9,12 @@ from contextlib import closing, contextmanager
 
 import jax
 import numpy as np
+import optax
 from jax.experimental import multihost_utils
 
 from specjax.report import progress_bar, say
 from specjax.training.config import TrainConfig
 from specjax.training.metrics import means
-from specjax.training.optimizer import learning_rate
 from specjax.training.packing import Corpus
 from specjax.training.run_folder import Checkpoints, MetricsLog
 from specjax.training.trainer import Trainer
@@ -28,10 +28,15 @@ class Loop:
     """
 
     def __init__(
-        self, config: TrainConfig, trainer: Trainer, corpus: Corpus, batch_size: int
+        self,
+        config: TrainConfig,
+        trainer: Trainer,
+        corpus: Corpus,
+        batch_size: int,
+        schedule: optax.Schedule,
     ) -> None:
         self._config, self._trainer, self._corpus = config, trainer, corpus
-        self._batch_size = batch_size
+        self._batch_size, self._schedule = batch_size, jax.jit(schedule)
         self._checkpoints = Checkpoints(config.output)
         self._start = self._checkpoints.step or 0
         self._log = MetricsLog(config.output, self._start)
@@ -79,7 +84,7 @@ class Loop:
         self._check_finite(step, values)
         tokens = sum(map(self._corpus.count_tokens, packs))
         values["tokens_per_second"] = tokens / (time.perf_counter() - began)
-        values["learning_rate"] = float(learning_rate(config.optimizer, config.steps)(step))
+        values["learning_rate"] = float(self._schedule(step))
         self._log.write(step + 1, "train", values)
         if (step + 1) % config.eval_every == 0 or step + 1 == config.steps:
             self._evaluated = self._evaluate(step + 1)

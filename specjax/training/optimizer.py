@@ -6,14 +6,17 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
+from specjax.linear import matmul
 from specjax.training.config import OptimizerSettings
 
 _TABLES = ("codebook", "markov_w")
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
-def learning_rate(settings: OptimizerSettings, steps: int) -> optax.Schedule:
-    peak, warmup = settings.learning_rate, int(settings.warmup * steps)
+def create_schedule(settings: OptimizerSettings, steps: int, hidden_size: int) -> optax.Schedule:
+    # An update of fixed RMS moves a layer's output in proportion to the root of its width.
+    peak = settings.learning_rate or 1e-3 * (4096 / hidden_size) ** 0.5
+    warmup = int(settings.warmup * steps)
     decay = {
         "linear": optax.linear_schedule(peak, 0.0, steps - warmup),
         "cosine": optax.cosine_decay_schedule(peak, steps - warmup),
@@ -24,9 +27,9 @@ def learning_rate(settings: OptimizerSettings, steps: int) -> optax.Schedule:
 
 
 def create_optimizer(
-    settings: OptimizerSettings, steps: int, dtype: DTypeLike
+    settings: OptimizerSettings, schedule: optax.Schedule, dtype: DTypeLike
 ) -> optax.GradientTransformation:
-    """The optimizer of a run of `steps` updates. Muon's products run in `dtype`."""
+    """Muon's products run in `dtype`."""
     direction = optax.scale_by_adam(b2=0.95)
     if settings.name == "muon":
         muon = optax.chain(
@@ -38,7 +41,7 @@ def create_optimizer(
         optax.clip_by_global_norm(settings.clip),
         direction,
         optax.add_decayed_weights(settings.weight_decay, _is_matrix),
-        optax.scale_by_learning_rate(learning_rate(settings, steps)),
+        optax.scale_by_learning_rate(schedule),
     )
 
 
@@ -50,10 +53,12 @@ def orthogonalize(update: Float[Array, "m n"], dtype: DTypeLike) -> Float[Array,
     if update.shape[0] > update.shape[1]:
         return orthogonalize(update.T, dtype).T
     first, third, fifth = _NEWTON_SCHULZ
+    identity = jnp.eye(len(update))
 
     def iterate(_: int, x: Array) -> Array:
-        gram = x @ x.T
-        return first * x + (third * gram + fifth * (gram @ gram)) @ x
+        gram = matmul(x, x)
+        factor = first * identity + third * gram + fifth * matmul(gram, gram, out_dtype=jnp.float32)
+        return factor.astype(dtype) @ x
 
     start = (update / (jnp.linalg.norm(update) + 1e-12)).astype(dtype)
     return (

@@ -22,7 +22,7 @@ from specjax.training.data import file_digest, prepare_corpus
 from specjax.training.loop import Loop
 from specjax.training.networks import plan_network
 from specjax.training.objectives import create_objective
-from specjax.training.optimizer import create_optimizer
+from specjax.training.optimizer import create_optimizer, create_schedule
 from specjax.training.packing import Corpus
 from specjax.training.run_folder import claim, wait_for_all
 from specjax.training.trainer import Trainer, replica_count
@@ -90,15 +90,16 @@ def _fit(
     say(f"{corpus}; {config.steps:,} steps of {batch_size} make {epochs:.3g} epochs.")
     # A host holds only its own part of the states, and one epoch has no use for them.
     reuses = jax.process_count() == 1 and config.steps * batch_size > corpus.num_packs
+    schedule = create_schedule(config.optimizer, config.steps, target.config.hidden_size)
     trainer = Trainer(
         network,
         target,
         corpus,
         create_objective(config.loss, network.config),
-        create_optimizer(config.optimizer, config.steps, target.dtype),
+        create_optimizer(config.optimizer, schedule, target.dtype),
         reuse_bytes=int(config.reuse_gib * 2**30) if reuses else 0,
     )
-    metrics = Loop(config, trainer, corpus, batch_size).run()
+    metrics = Loop(config, trainer, corpus, batch_size, schedule).run()
     return trainer.network, metrics
 
 

@@ -65,9 +65,9 @@ class Programs:
         )
         state_placement = TrainState(placement, moments)
 
-        @functools.partial(jax.jit, out_shardings=(moments, placement))
-        def start(weights: nnx.State) -> tuple[optax.OptState, nnx.State]:
-            return optimizer.init(weights), optax.tree.zeros_like(weights)
+        @functools.partial(jax.jit, donate_argnums=0, out_shardings=(state_placement, placement))
+        def start(weights: nnx.State) -> tuple[TrainState, nnx.State]:
+            return TrainState(weights, optimizer.init(weights)), optax.tree.zeros_like(weights)
 
         @functools.partial(jax.jit, donate_argnums=0, out_shardings=(placement, replicated))
         def accumulate(gradient: nnx.State, *inputs: Any) -> tuple[nnx.State, Metrics]:
@@ -82,6 +82,7 @@ class Programs:
             state = TrainState(optax.apply_updates(state.weights, change), moments)
             return state, optax.tree.zeros_like(gradient), optax.tree.norm(gradient)
 
+        self.replicated = replicated
         self.start, self.accumulate, self.update = start, accumulate, update
         self.evaluate = jax.jit(
             lambda *inputs: _loss(objective, *inputs)[1], out_shardings=replicated
@@ -105,8 +106,7 @@ class Trainer:
         self._corpus, self._objective = corpus, objective
         self._states = StateCache(target, network.config.taps, reuse_bytes)
         self._programs = Programs(objective, optimizer, weights)
-        moments, self._gradient = self._programs.start(weights)
-        self.state = TrainState(weights, moments)
+        self.state, self._gradient = self._programs.start(weights)
 
     @property
     def network(self) -> DraftNetwork:
@@ -147,7 +147,10 @@ class Trainer:
 
     def _stacked(self, rows: Sequence[PyTree]) -> PyTree:
         mesh = self._frozen.teacher.model.mesh
-        sharding = mesh and NamedSharding(mesh, PartitionSpec(data_axes(mesh)))
+        # Always a stated place: arrays that come with one and without would compile apart.
+        sharding = self._programs.replicated
+        if mesh:
+            sharding = NamedSharding(mesh, PartitionSpec(data_axes(mesh)))
         return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *rows), sharding)
 
 

@@ -5,14 +5,16 @@ import optax
 import pytest
 
 from specjax.training.config import OptimizerSettings
-from specjax.training.optimizer import create_optimizer, learning_rate
+from specjax.training.optimizer import create_optimizer, create_schedule
 
 
 @pytest.mark.parametrize(
     ("schedule", "at_70"), [("linear", 1 / 3), ("cosine", 0.25), ("constant", 1)]
 )
 def test_schedules_rise_and_fall(schedule, at_70):
-    rate = learning_rate(OptimizerSettings(learning_rate=1, schedule=schedule, warmup=0.1), 100)
+    rate = create_schedule(
+        OptimizerSettings(learning_rate=1, schedule=schedule, warmup=0.1), 100, 64
+    )
     assert 0 < rate(0) < rate(5) < rate(10) == 1
     assert rate(70) == pytest.approx(at_70, abs=1e-6)
 
@@ -27,8 +29,8 @@ def test_muon_is_optax_muon_on_matrices_and_adam_on_the_rest():
     weights, gradient = (
         {name: jnp.asarray(rng.normal(size=shape)) for name, shape in shapes.items()} for _ in "ab"
     )
-    settings = OptimizerSettings(learning_rate=0.01, weight_decay=0.1, warmup=0)
-    ours = first_change(create_optimizer(settings, 10, jnp.float32), weights, gradient)
+    settings = OptimizerSettings(weight_decay=0.1)
+    ours = first_change(create_optimizer(settings, lambda _: 0.01, jnp.float32), weights, gradient)
     muon = optax.contrib.muon(0.01, weight_decay=0.1, consistent_rms=0.2)
     theirs = first_change(muon, weights, gradient)
     for name in ("tall", "wide"):

@@ -1,0 +1,210 @@
+"""Whole runs on the tiny golden target."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import specjax
+from specjax.training import run, teacher, train
+from specjax.training.run_folder import claim
+from specjax.training.trainer import Trainer
+from tests.support import DRAFTERS, ROOT
+
+TARGET = str(DRAFTERS / "targets/qwen3")
+PROMPTS = np.random.default_rng(0).integers(0, 95, (4, 6)).tolist()
+BLOCKS = {"num_layers": 1, "block_size": 4}
+KINDS = {
+    "eagle3": {"draft_vocab_size": 80},
+    "multi_layer_eagle": {},
+    "dflash": BLOCKS,
+    "dspark": BLOCKS | {"block_size": 3, "markov_rank": 16},
+    "dflash2": BLOCKS | {"selector_rank": 16},
+}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    answers = specjax.load(TARGET, drafter=None).generate(PROMPTS, max_new_tokens=26)
+    rows = [
+        {"input_ids": prompt + answer.token_ids, "loss_mask": [0] * 6 + [1] * 26}
+        for prompt, answer in zip(PROMPTS, answers)
+    ]
+    return write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_overfitted_drafter_is_accepted_in_decoding(kind, data, tmp_path, capsys):
+    drafter = {"kind": kind, **KINDS[kind]}
+    result = train(
+        {"target": TARGET, "drafter": drafter, "data": [data], "steps": 600, "output": tmp_path}
+    )
+    assert result.tokens_per_step >= 2.5
+    assert result.metrics["eal"] >= 2.5
+    assert ("vllm serve" in capsys.readouterr().err) == (kind != "multi_layer_eagle")
+
+
+def short_run(data, output, /, **changes):
+    return {
+        "target": TARGET,
+        "drafter": {"kind": "dflash", **BLOCKS},
+        "data": [data],
+        "steps": 12,
+        "output": str(output),
+        "sequence_length": 32,
+        "batch_size": 2,
+        "loss": {"max_anchors": 8},
+        "save_every": 4,
+        "eval_every": 4,
+        "held_out": 0.25,
+    } | changes
+
+
+def train_only(config):
+    """Leaves out the closing measurement, whose compilation takes longer than these runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "_measure", lambda *_: 1.0)
+        return train(config).output
+
+
+@pytest.fixture(scope="module")
+def unbroken(data, tmp_path_factory):
+    return train_only(short_run(data, tmp_path_factory.mktemp("unbroken")))
+
+
+def losses(output):
+    return [(row["step"], row["split"], row["loss"]) for row in read_rows(output / "metrics.jsonl")]
+
+
+KILLED_WHILE_SAVING = """
+import json, os, signal, sys
+import tests.conftest
+from specjax.training import train
+
+def kill_before_commit(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith("checkpoints/8"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill_before_commit)
+train(json.loads(sys.argv[1]))
+"""
+
+
+def test_killed_and_terminated_runs_resume_to_the_same_weights(data, unbroken, tmp_path):
+    config = short_run(data, tmp_path)
+    child = subprocess.run(
+        [sys.executable, "-c", KILLED_WHILE_SAVING, json.dumps(config)], cwd=ROOT
+    )
+    assert child.returncode == -signal.SIGKILL
+    assert (tmp_path / "checkpoints/4").exists() and not (tmp_path / "checkpoints/8").exists()
+
+    update = Trainer.update
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(
+            Trainer, "update", lambda t: os.kill(os.getpid(), signal.SIGTERM) or update(t)
+        )
+        train(config)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["5"]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+    # Recomputing the target's states must give what reusing them gave.
+    train_only(config | {"reuse_gib": 0})
+    np.testing.assert_equal(*(load_file(out / "model.safetensors") for out in (tmp_path, unbroken)))
+    assert losses(tmp_path) == losses(unbroken)
+
+
+def test_a_mesh_gives_the_single_devices_loss_and_weights(data, unbroken, tmp_path):
+    train_only(short_run(data, tmp_path, mesh={"data": 2, "model": 2}))
+    ours, single = ([loss for *_, loss in losses(out)] for out in (tmp_path, unbroken))
+    np.testing.assert_allclose(ours, single, rtol=1e-4)
+    ours, single = (load_file(out / "model.safetensors") for out in (tmp_path, unbroken))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, single)
+
+
+def test_going_on_from_a_published_drafter_until_the_loss_breaks(
+    data, unbroken, tmp_path, monkeypatch
+):
+    update, states, passes = Trainer.update, teacher.target_states, []
+
+    def spoiling_update(trainer):
+        norm = update(trainer)
+        if len(read_rows(log) if log.exists() else []) == 8:
+            trainer.state = jax.tree.map(lambda x: x * np.nan if x.ndim else x, trainer.state)
+        return norm
+
+    log = tmp_path / "metrics.jsonl"
+    monkeypatch.setattr(Trainer, "update", spoiling_update)
+    monkeypatch.setattr(
+        teacher, "target_states", lambda *inputs: passes.append(1) or states(*inputs)
+    )
+    drafter = {"start_from": str(unbroken)}
+    with pytest.raises(FloatingPointError, match=r"after 8 steps.*step 4 is kept"):
+        train(short_run(data, tmp_path, drafter=drafter))
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["4"]
+    assert not (tmp_path / "model.safetensors").exists()
+    assert losses(tmp_path)[0][2] < losses(unbroken)[0][2]
+    assert len(passes) == 4, "the target reads each of the four sequences once"
+
+
+def test_metrics_are_logged_for_each_step_and_for_held_out_rows(unbroken):
+    rows = read_rows(unbroken / "metrics.jsonl")
+    assert [row["step"] for row in rows if row["split"] == "train"] == list(range(1, 13))
+    assert [row["step"] for row in rows if row["split"] == "held_out"] == [4, 8, 12]
+    assert {"loss", "eal", "tokens_per_second", "learning_rate", "gradient_norm"} <= set(rows[0])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1}, "another run: its `seed` is 0, not 1"),
+        ({"drafter": "eagle3"}, "another run: its `drafter`"),
+        ({"steps": 5}, "a run of 12 steps"),
+    ],
+)
+def test_another_run_is_not_overwritten(data, unbroken, changes, message):
+    before = {path: path.read_bytes() for path in unbroken.rglob("*") if path.is_file()}
+    with pytest.raises(ValueError, match=message):
+        train(short_run(data, unbroken, **changes))
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_other_files_formats_and_running_runs_are_refused(data, tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(ValueError, match=r"other files \(thesis\.tex\)"):
+        train(short_run(data, tmp_path))
+    assert os.listdir(tmp_path) == ["thesis.tex"]
+    (tmp_path / "run.json").write_text('{"format_version": 99, "run": {}}')
+    with pytest.raises(ValueError, match="in format 99"):
+        train(short_run(data, tmp_path))
+    with claim(tmp_path / "busy", {}), pytest.raises(ValueError, match="still going"):
+        train(short_run(data, tmp_path / "busy"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"drafter": {"kind": "dflash", "blok_size": 4}}, "block_size"),
+        ({"generation": {"temprature": 1}}, "generation: .*'temperature'"),
+        ({"data": ["absent.jsonl"]}, r"absent\.jsonl"),
+        ({"mesh": {"data": 64}}, "8 devices"),
+        ({"mesh": {"data": 4}}, "multiple of the mesh's 4"),
+    ],
+)
+def test_bad_settings_are_refused_before_training(data, tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        train(short_run(data, tmp_path, **changes))
