@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,10 +33,6 @@ _CLASSES = {
 }
 
 
-def _static() -> Any:
-    return field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PagedCache:
@@ -48,11 +44,11 @@ class PagedCache:
 
     keys: Array
     values: Array
-    page_size: int = _static()
-    kv_heads: int = _static()
-    head_dim: int = _static()
-    dtype: jnp.dtype = _static()
-    mesh: Mesh | None = _static()
+    page_size: int = field(metadata={"static": True})
+    kv_heads: int = field(metadata={"static": True})
+    head_dim: int = field(metadata={"static": True})
+    dtype: jnp.dtype = field(metadata={"static": True})
+    mesh: Mesh | None = field(metadata={"static": True})
 
     implementation: ClassVar[str] = "xla"
     # Heads are padded with zeros to a multiple of this size.

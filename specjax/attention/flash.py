@@ -60,6 +60,7 @@ def flash_attention(
         ValueError: If the arguments do not fit each other or the forced implementation.
     """
     config = FlashAttentionConfig() if config is None else config
+    q, k, v = _arrays("[batch, tokens, heads, head size]", q=q, k=k, v=v)
     _check_inputs(q, k, v, config, dropout_key)
     mask = _checked_mask(mask, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
     name = _choose(implementation, q, k, config, mask)
@@ -80,22 +81,21 @@ def flex_attention_forward(
     Heads come before tokens in the inputs, and after them in the output. `module` and `kwargs`
     are unused, and the second result stands for the weights, which are never built.
     """
-    for name, array in (("query", query), ("key", key), ("value", value)):
-        _check_array(name, array, "[batch, heads, tokens, head size]")
-    q, k, v = (jnp.swapaxes(x, 1, 2) for x in (query, key, value))
+    inputs = _arrays("[batch, heads, tokens, head size]", query=query, key=key, value=value)
+    q, k, v = (x.swapaxes(1, 2) for x in inputs)
     return flash_attention(q, k, v, FlashAttentionConfig(scale=scaling), mask=attention_mask), None
 
 
-def _check_array(name: str, array: Any, layout: str) -> None:
-    shape = getattr(array, "shape", None)
-    if shape is None or len(shape) != 4 or 0 in shape:
-        found = f"is a {type(array).__name__}" if shape is None else f"has shape {shape}"
-        raise ValueError(f"{name} {found}; it must be a non-empty array of {layout}.")
+def _arrays(layout: str, **arrays: Any) -> list[Array]:
+    for name, array in arrays.items():
+        shape = getattr(array, "shape", None)
+        if shape is None or len(shape) != 4 or 0 in shape:
+            found = f"is a {type(array).__name__}" if shape is None else f"has shape {shape}"
+            raise ValueError(f"{name} {found}; it must be a non-empty array of {layout}.")
+    return [jnp.asarray(array) for array in arrays.values()]
 
 
 def _check_inputs(q: Array, k: Array, v: Array, config: Any, dropout_key: Array | None) -> None:
-    for name, array in (("q", q), ("k", k), ("v", v)):
-        _check_array(name, array, "[batch, tokens, heads, head size]")
     shapes = f"q has shape {q.shape}, k {k.shape} and v {v.shape}"
     if k.shape != v.shape:
         raise ValueError(f"{shapes}; k and v must have the same shape.")
@@ -183,8 +183,8 @@ def _attend(
         cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **options)
         return per_device(cudnn, mesh, (spec, spec, spec), spec)(q, k, v)
 
-    tiles = _backend(name).choose_tiles(config, q_len, kv_len, head_dim, q.dtype)
-    settings = Settings(q_len, kv_len, *tiles, config.is_causal, config.dropout, scale)
+    block_m, block_n = _backend(name).choose_tiles(config, q_len, kv_len, head_dim, q.dtype)
+    settings = Settings(q_len, kv_len, block_m, block_n, config.is_causal, config.dropout, scale)
     seeds = query_seeds(dropout_key, batch, heads, q_len) if config.dropout else None
     rows, head_ids = jnp.arange(batch, dtype=jnp.int32), jnp.arange(heads, dtype=jnp.int32)
     pattern = Pattern(mask, rows, head_ids, seeds, settings)

@@ -1,5 +1,6 @@
 """What the Hopper and TPU caches share: tiles of queries in, and partial results merged."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.attention.cache import PagedCache
 from specjax.attention.pattern import pad_axis
-from specjax.attention.query_tiles import tile_queries
+from specjax.attention.query_tiles import QueryTiles, tile_queries
 from specjax.attention.ragged import RaggedBatch
 from specjax.attention.sharding import head_axes, per_device
 
@@ -40,13 +41,14 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class KernelCache(PagedCache):
+class KernelCache(PagedCache, ABC):
     """A cache whose attention is a Pallas kernel, run on each device's own heads."""
 
+    @abstractmethod
     def plan(self, batch: RaggedBatch, kv_heads: int, group: int) -> Plan:
         """The division of a batch, for one device's KV heads and their query heads each."""
-        raise NotImplementedError
 
+    @abstractmethod
     def run_kernel(
         self,
         plan: Plan,
@@ -59,7 +61,6 @@ class KernelCache(PagedCache):
         values: Array,
     ) -> tuple[Float[Array, "N splits Hkv rows D"], Float[Array, "N splits Hkv rows"]]:
         """Each split's output and log-sum. Those of a split with no step may be left unwritten."""
-        raise NotImplementedError
 
     def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
         def attend_own_heads(q: Array, batch: RaggedBatch, keys: Array, values: Array) -> Array:
@@ -67,15 +68,7 @@ class KernelCache(PagedCache):
             group = q.shape[1] // kv_heads
             plan = self.plan(batch, kv_heads, group)
             tiles = tile_queries(batch, plan.tile_tokens)
-            span = plan.pages_per_step * self.page_size
-            first, last = tiles.start[:, None] // span, -(-tiles.stop[:, None] // span)
-            cuts = first + (last - first) * jnp.arange(plan.splits + 1) // plan.splits
-            begin, end = cuts[:, :-1], cuts[:, 1:]
-            full_begin = jnp.clip(-(-tiles.shared_from[:, None] // span), begin, end)
-            full_end = jnp.clip(tiles.shared_until[:, None] // span, full_begin, end)
-            work = Work(
-                *jnp.broadcast_arrays(tiles.rows[:, None], begin, full_begin, full_end, end)
-            )
+            work = _deal(tiles, plan.pages_per_step * self.page_size, plan.splits)
             out, lse = self.run_kernel(
                 plan,
                 scale,
@@ -86,7 +79,7 @@ class KernelCache(PagedCache):
                 keys,
                 values,
             )
-            merged = _merge_splits(out, lse, written=begin < end)
+            merged = _merge_splits(out, lse, written=work.begin < work.end)
             return tiles.unfold(merged[:, :, : plan.tile_tokens * group].astype(q.dtype))
 
         heads = head_axes(self.mesh, self.kv_heads)
@@ -96,6 +89,16 @@ class KernelCache(PagedCache):
         )
         keys, values = (lax.bitcast_convert_type(x, self.dtype) for x in (self.keys, self.values))
         return attend(self.pad_heads(q), batch, keys, values)[..., : self.head_dim]
+
+
+def _deal(tiles: QueryTiles, span: int, splits: int) -> Work:
+    """Divides each tile's live steps of `span` slots evenly among its splits."""
+    first, last = tiles.start[:, None] // span, -(-tiles.stop[:, None] // span)
+    cuts = first + (last - first) * jnp.arange(splits + 1) // splits
+    begin, end = cuts[:, :-1], cuts[:, 1:]
+    full_begin = jnp.clip(-(-tiles.shared_from[:, None] // span), begin, end)
+    full_end = jnp.clip(tiles.shared_until[:, None] // span, full_begin, end)
+    return Work(*jnp.broadcast_arrays(tiles.rows[:, None], begin, full_begin, full_end, end))
 
 
 def _merge_splits(out: Array, lse: Array, written: Array) -> Array:

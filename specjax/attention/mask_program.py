@@ -56,7 +56,7 @@ class MaskProgram:
         return MaskProgram(arrays, _Code(str(traced.jaxpr), traced.jaxpr))
 
     def __call__(self, *indices: Array) -> Array:
-        return self._value(self.code.jaxpr.outvars[0], self.code.jaxpr.eqns, indices)
+        return self._value(self.code.jaxpr.outvars[0], indices)
 
     def axes(self) -> frozenset[int]:
         """Which of its four arguments the result depends on."""
@@ -90,20 +90,18 @@ class MaskProgram:
 
         def table_of(var: Var) -> Array:
             axes = depends[var] if KEY in depends[var] else depends[var] | {QUERY}
-            table = tabulate(lambda *at: self._value(var, jaxpr.eqns, at), indices, axes)
+            table = tabulate(lambda *at: self._value(var, at), indices, axes)
             return table.astype(jnp.int32) if table.dtype == bool else table
 
         def rule(load: Callable[[str], Array]) -> Array:
             tiles = {var: load(name) for name, var in named.items()}
-            values = {var: x != 0 if _dtype(var) == "bool" else x for var, x in tiles.items()}
-            return _evaluate(jaxpr.outvars[0], joint, values, next(iter(tiles.values())).shape)
+            return _on_tiles(jaxpr.outvars[0], joint, tiles)
 
         return rule, {name: table_of(var) for name, var in named.items()}
 
-    def _value(self, var: Any, eqns: Sequence[JaxprEqn], indices: Sequence[Array]) -> Array:
-        jaxpr = self.code.jaxpr
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*self.arrays, *indices]))
-        return _evaluate(var, eqns, values, ())
+    def _value(self, var: Any, indices: Sequence[Array]) -> Array:
+        [value] = jax.core.eval_jaxpr(self.code.jaxpr.replace(outvars=[var]), self.arrays, *indices)
+        return jnp.asarray(value)
 
     def _dependencies(self) -> dict[Var, frozenset[int]]:
         jaxpr = self.code.jaxpr
@@ -124,16 +122,16 @@ def tabulate(
     return function(*(index if axis in axes else index[:1] for axis, index in enumerate(indices)))
 
 
-def _evaluate(
-    result: Any, eqns: Sequence[JaxprEqn], values: dict[Var, Array], shape: tuple[int, ...]
-) -> Array:
+def _on_tiles(result: Any, eqns: Sequence[JaxprEqn], tiles: dict[Var, Array]) -> Array:
+    """Runs scalar equations elementwise."""
+    shape = next(iter(tiles.values())).shape
+    values = {var: tile != 0 if _dtype(var) == "bool" else tile for var, tile in tiles.items()}
+
     def read(var: Any) -> Array:
         return jnp.full(shape, var.val, _dtype(var)) if isinstance(var, Literal) else values[var]
 
     for eqn in eqns:
-        operands = [read(var) for var in eqn.invars]
-        outputs = eqn.primitive.bind(*operands, **eqn.params)
-        values.update(zip(eqn.outvars, outputs if eqn.primitive.multiple_results else [outputs]))
+        values[eqn.outvars[0]] = eqn.primitive.bind(*map(read, eqn.invars), **eqn.params)
     return read(result)
 
 

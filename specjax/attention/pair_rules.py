@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -34,12 +35,11 @@ class PairRules:
         rate = self.settings.dropout
         return weights * dropout_factor(load("seeds"), load("keys"), rate) if rate else weights
 
-    def gradients(self, scores: Array, d_probs: Array, load: Load) -> tuple[Array, Array]:
+    def gradients(self, scores: Array, d_weights: Array, load: Load) -> tuple[Array, Array]:
         """The gradient of the scores, and the weights that the values were multiplied by."""
         probs = self.probabilities(scores, load)
-        d_probs = self.dropped(d_probs, load)
-        d_scores = score_gradient(probs, d_probs, load("delta"), self.settings.scale)
-        return d_scores, self.dropped(probs, load)
+        weights, scale = self.dropped(probs, load), self.settings.scale
+        return score_gradient(probs, weights, d_weights, load("delta"), scale), weights
 
     def probabilities(self, scores: Array, load: Load) -> Array:
         """The forward pass's weights before dropout."""
@@ -67,7 +67,8 @@ def prepare(
     blocks = pattern.blocks(block_m, block_n)
     schedule = Schedule.of(blocks.swapaxes(2, 3) if transposed else blocks)
 
-    visible, tables = None, {}
+    visible = None
+    tables: Tables = {}
     if pattern.mask is not None or (schedule.full != schedule.live).any():
         program = MaskProgram.trace(pattern.visible)
         visible, tables = program.split(pattern.rows, pattern.heads, queries, keys)
@@ -83,6 +84,6 @@ def prepare(
     return PairRules(settings, visible), schedule, tables
 
 
-def broadcast_index(shape: tuple[int, ...], *index: Array) -> tuple[Array | int, ...]:
+def broadcast_index(shape: tuple[int, ...], *index: Array) -> tuple[Any, ...]:
     """An index into the leading axes of an array that has size 1 where it does not vary."""
     return tuple(at if size > 1 else 0 for at, size in zip(index, shape))

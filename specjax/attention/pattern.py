@@ -64,7 +64,7 @@ class Pattern:
         seen = kv_index <= (q_index + (kv_len - q_len) if self.settings.is_causal else kv_len - 1)
         if self.mask is None:
             return seen
-        b, h = (index if size > 1 else np.int32(0) for index, size in zip((b, h), self.mask.shape))
+        b, h = (index if size > 1 else jnp.int32(0) for index, size in zip((b, h), self.mask.shape))
         return seen & self.mask.mask_mod(b, h, q_index, kv_index)
 
     def blocks(self, block_m: int, block_n: int) -> Any:

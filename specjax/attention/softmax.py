@@ -44,9 +44,16 @@ def softmax_finish(acc: Array, peak: Array, total: Array) -> tuple[Array, Array]
     return acc * across(1 / total, acc), peak + jnp.log2(total)
 
 
-def score_gradient(probs: Array, d_probs: Array, delta: Array, scale: float) -> Array:
-    """The gradient of unscaled scores. `delta` is each row's sum of `scale * out * d_out`."""
-    return probs * (d_probs * scale - delta)
+def score_gradient(
+    probs: Array, weights: Array, d_weights: Array, delta: Array, scale: float
+) -> Array:
+    """The gradient of the unscaled scores.
+
+    `weights` are `probs` after dropout, and `delta` is each row's sum of `scale * out * d_out`.
+    """
+    if weights is probs:  # One multiplication less.
+        return probs * (d_weights * scale - delta)
+    return weights * (d_weights * scale) - probs * delta
 
 
 def precision_for(dtype: jnp.dtype) -> lax.Precision | None:

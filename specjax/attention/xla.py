@@ -28,9 +28,9 @@ from specjax.hardware import hardware
 def choose_tiles(
     config: FlashAttentionConfig, q_len: int, kv_len: int, head_dim: int, dtype: jnp.dtype
 ) -> tuple[int, int]:
-    """Any sizes work. A CPU's tiles stay in its cache; an accelerator's must outlast a launch."""
-    size = 128 if hardware() == "cpu" else 512
-    block_m, block_n = config.tiles_or(usual=(size, size), long=(2 * size, 2 * size))
+    """Any sizes work. Small tiles skip more; on an accelerator each must outlast a launch."""
+    usual, long = (128, 512) if hardware() == "cpu" else (512, 1024)
+    block_m, block_n = config.tiles_or((usual, usual), (long, long))
     return min(block_m, q_len), min(block_n, kv_len)
 
 
@@ -84,13 +84,14 @@ def backward(
                 dq, dk, dv = carry
                 scores = _scores(pattern, strip, tile, q, k[tile], masked)
                 probs = softmax_weights(scores, lse, settings.scale)
-                d_probs = _dropped(pattern, strip, tile, contract("hmd,hnd->hmn", d_out, v[tile]))
-                d_scores = score_gradient(probs, d_probs, delta, settings.scale).astype(q.dtype)
-                probs = _dropped(pattern, strip, tile, probs).astype(q.dtype)
+                weights = _dropped(pattern, strip, tile, probs)
+                d_weights = contract("hmd,hnd->hmn", d_out, v[tile])
+                d_scores = score_gradient(probs, weights, d_weights, delta, settings.scale)
+                d_scores, weights = d_scores.astype(q.dtype), weights.astype(q.dtype)
                 return (
                     dq + contract("hmn,hnd->hmd", d_scores, k[tile]),
                     _add_at(dk, tile, contract("hmn,hmd->hnd", d_scores, q)),
-                    _add_at(dv, tile, contract("hmn,hmd->hnd", probs, d_out)),
+                    _add_at(dv, tile, contract("hmn,hmd->hnd", weights, d_out)),
                 )
 
             dq, *kv_gradients = _visit(
@@ -125,7 +126,7 @@ def _over_rows(function: Callable[..., Any], pattern: Pattern, kv_heads: int, *t
         schedule = jax.tree.map(lambda x: x[index if len(blocks) > 1 else 0], schedules)
         return function(_Strip(schedule, jnp.full(len(queries), row), queries, seeds), *row_tiles)
 
-    inputs = (jnp.arange(batch), pattern.rows, seeds, *tiles)
+    inputs: Any = (jnp.arange(batch), pattern.rows, seeds, *tiles)
     if len(blocks) == 1 and hardware() != "cpu":
         return jax.vmap(run)(*inputs)
     return lax.map(lambda row_inputs: run(*row_inputs), inputs)

@@ -41,11 +41,11 @@ def test_training_compiles_without_spills(head_dim, config, masked, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head_dim", [64, 128, 192, 256])
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_every_tiling_compiles_without_spills(head_dim, dropout):
+@pytest.mark.parametrize("masked", [True, False], ids=["mask and dropout", "causal"])
+def test_every_tiling_compiles_without_spills(head_dim, masked):
     for tiles in pytest.importorskip("specjax.attention.hopper.flash").TILINGS[head_dim]:
-        config = FlashAttentionConfig(*tiles, dropout=dropout)
-        report = compile_for_h100(training, head_dim, config, True)
+        config = FlashAttentionConfig(*tiles, is_causal=True, dropout=0.1 * masked)
+        report = compile_for_h100(training, head_dim, config, masked)
         check_kernels(report, 3 if head_dim <= 128 else 4)
 
 

@@ -21,7 +21,7 @@ from specjax.attention.hopper import parts
 from specjax.attention.hopper.parts import ROWS, Ref, Ring
 from specjax.attention.hopper.sweep import Sweep, column_buffers, padded
 from specjax.attention.pair_rules import Load, PairRules, Tables, prepare
-from specjax.attention.pattern import Pattern, Schedule, Settings
+from specjax.attention.pattern import Pattern, Schedule
 
 # Beyond this head size the registers hold one gradient, and shared memory one warpgroup's rows.
 _WIDE_HEAD = 128
@@ -33,7 +33,7 @@ def backward(
     """The gradients of q, k and v."""
     gradients: list[Array] = []
     for wanted in ("q", "kv") if q.shape[-1] <= _WIDE_HEAD else ("q", "k", "v"):
-        shape = _tile_shape(wanted, pattern.settings, q.shape[-1])
+        shape = _tile_shape(wanted, pattern, q.shape[-1])
         rules, schedule, tables = prepare(pattern, shape, (lse, delta), transposed=wanted != "q")
         sides = ((q, d_out), (k, v)) if wanted == "q" else ((k, v), (q, d_out))
         kernel = _Kernel(wanted, rules, *shape, sharing=q.shape[2] // k.shape[2])
@@ -41,11 +41,12 @@ def backward(
     return tuple(g[:, : x.shape[1], :, : x.shape[3]] for g, x in zip(gradients, (q, k, v)))
 
 
-def _tile_shape(wanted: str, settings: Settings, head_dim: int) -> tuple[int, int]:
+def _tile_shape(wanted: str, pattern: Pattern, head_dim: int) -> tuple[int, int]:
     """The config's tile, cut down where two tiles and the sums would not fit in registers."""
-    tiles = (settings.block_m, settings.block_n)
+    tiles = (pattern.settings.block_m, pattern.settings.block_n)
     rows, columns = tiles if wanted == "q" else tiles[::-1]
-    roomy = len(wanted) * head_dim <= _WIDE_HEAD and not settings.dropout
+    plain = pattern.mask is None and pattern.seeds is None
+    roomy = plain and len(wanted) * head_dim <= _WIDE_HEAD
     return (
         min(rows, 2 * ROWS if head_dim <= _WIDE_HEAD else ROWS),
         min(columns, 2 * ROWS if roomy else ROWS),
@@ -97,7 +98,7 @@ class _Kernel:
             heads = (head * self.sharing, (head + 1) * self.sharing)
             return lax.fori_loop(*heads, lambda h, c: one(h, h, *c), (jnp.int32(0), carry))
 
-        def load_sweep(sweep: Sweep, other_head: Array, done: Array, _: None) -> None:
+        def load_sweep(sweep: Sweep, other_head: Array, done: Array, carry: None) -> None:
             @pl.loop(0, sweep.live)
             def _(step: Array) -> None:
                 ring.fill(done + step, sweep.sources(step, other_head, left=left, right=right))
@@ -134,12 +135,12 @@ class _Kernel:
     def _add(self, sums: Any, own: Any, other: dict[str, Ref], load: Load, masked: bool) -> Any:
         """Adds one tile's share to the gradients."""
         operands = [(own[0], other["left"]), (own[1], other["right"])]
-        scores, *d_probs = parts.products(operands[:1] if self.wanted == "v" else operands)
+        scores, *d_weights = parts.products(operands[:1] if self.wanted == "v" else operands)
         scores = self.rules.masked(scores, load) if masked else scores
         if self.wanted == "v":
             weights = self.rules.dropped(self.rules.probabilities(scores, load), load)
             terms = [(weights, other["right"])]
         else:
-            factors = self.rules.gradients(scores, d_probs[0], load)
+            factors = self.rules.gradients(scores, d_weights[0], load)
             terms = list(zip(factors, (other["left"], other["right"])))[: len(sums)]
         return parts.accumulate(sums, [(a.astype(b.dtype), b) for a, b in terms])

@@ -67,8 +67,9 @@ def specialize(groups: int, compute: Callable[[Array], None], load: Callable[[],
 
 def operand_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     """Shared memory in the layout that the tensor cores read."""
-    transforms = (plgpu.TilingTransform((8, HEAD_MULTIPLE)), plgpu.SwizzleTransform(128))
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiling = plgpu.TilingTransform((8, HEAD_MULTIPLE))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def count_stages(held: Sequence[Any], streamed: Sequence[Any]) -> int:

@@ -47,9 +47,9 @@ def choose_tiles(
 ) -> tuple[int, int]:
     """The config's tiles, or a ValueError with those that fit."""
 
-    def fits(*tiles: int) -> bool:
-        aligned = not any(size % LANES for size in tiles)
-        return aligned and vmem_budget(*tiles, head_dim, dtype) <= parts.vmem_limit()
+    def fits(block_m: int, block_n: int) -> bool:
+        aligned = block_m % LANES == block_n % LANES == 0
+        return aligned and vmem_budget(block_m, block_n, head_dim, dtype) <= parts.vmem_limit()
 
     largest = max(size for size in _SIZES if fits(size, size))
     block_m, block_n = config.tiles_or(usual=(min(largest, 512),) * 2, long=(largest, largest))
@@ -111,8 +111,8 @@ def _gradients(sweep: "_Sweep", staying: Any, streaming: Any) -> list[Array]:
         left, right, other_left, other_right = (ref[...] for ref in refs)
         scores = parts.dot(left, other_left, transposed=True)
         scores = sweep.rules.masked(scores, load) if masked else scores
-        d_probs = parts.dot(right, other_right, transposed=True)
-        factors = sweep.rules.gradients(scores, d_probs, load)
+        d_weights = parts.dot(right, other_right, transposed=True)
+        factors = sweep.rules.gradients(scores, d_weights, load)
         for ref, factor, other in zip(sums, factors, (other_left, other_right)):
             ref[...] += parts.dot(factor, other)
 
