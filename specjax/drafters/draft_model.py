@@ -230,7 +230,7 @@ def _page_ends(state: DraftModelState, context: DraftContext) -> Int[Array, " P"
 def _start_requests(
     state: DraftModelState, context: DraftContext, reused: Int[Array, " B"], live: Array
 ) -> DraftModelState:
-    """Credits each new request with the whole pages among the `reused` tokens that it began with."""
+    """Credits each new request with the whole pages among the tokens that it `reused`."""
     ends, read = _page_ends(state, context), state.read[context.seats]
     usable = state.whole[context.page_table] & (ends <= reused[:, None])
     inherited = jnp.where(usable, ends[-1], ends - ends[0]).min(-1)

@@ -73,9 +73,7 @@ class LookupDrafter(SpeculativeProposer):
         def expand(_: None, frontier: Frontier) -> tuple[Children, None]:
             return self.children(state, context, frontier), None
 
-        # A copy may run as deep as the budget, since rounds are cheap.
-        growth = replace(self.shape, depth=self.shape.depth or budget).growth(budget)
-        inherited = before_root(context.history)
+        growth, inherited = self.shape.cheap_growth(budget), before_root(context.history)
         if context.prices is not None:
             context = replace(context, prices=context.prices - _LESSON)
         proposals, _ = grow(self.shape.limit(context), growth, expand, inherited=inherited)

@@ -10,10 +10,11 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.drafters.calibration import GROUPS, Guesses
 from specjax.drafters.candidates import is_first, token_hash, weight_of
-from specjax.drafters.growth import Children, Frontier, Growth, grow
+from specjax.drafters.growth import Children, Frontier, grow
 from specjax.drafters.interface import DraftContext
 from specjax.drafters.lookup import before_root
 from specjax.drafters.records import Record
+from specjax.drafters.trees import TreeShape
 from specjax.sampling import top_candidates
 from specjax.structures import PAD, SpeculativeProposals
 
@@ -57,9 +58,11 @@ Source = FinishedTree | Callable[[Frontier], Children]
 """A lookup drafter is asked about every node, so it also extends and reweighs others' branches."""
 
 
-def merge(context: DraftContext, growth: Growth, sources: Sequence[Source]) -> SpeculativeProposals:
+def merge(
+    context: DraftContext, shape: TreeShape, budget: int, sources: Sequence[Source]
+) -> SpeculativeProposals:
     """Grows the best tree that the sources' opinions allow. Its notes are a `Credit`."""
-    siblings = 1 if growth.width == 1 else _CHILDREN
+    siblings = shape.top_k or _CHILDREN
 
     def expand(_: None, frontier: Frontier) -> tuple[Children, None]:
         names, suffixes = frontier.inherited
@@ -76,7 +79,8 @@ def merge(context: DraftContext, growth: Growth, sources: Sequence[Source]) -> S
         return Children(ids, context.chances(credit.guesses), credit, (names, suffixes)), None
 
     inherited = jnp.zeros(len(context.seats), jnp.uint32), before_root(context.history)
-    return grow(context, growth, expand, inherited=inherited)[0]
+    merged, _ = grow(context, shape.cheap_growth(budget), expand, inherited=inherited)
+    return replace(merged, parents=None) if shape.top_k == 1 else merged
 
 
 def combine(

@@ -12,7 +12,6 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.calibration import Calibration, Guesses
-from specjax.drafters.growth import Growth
 from specjax.drafters.interface import (
     DraftContext,
     DrafterOptions,
@@ -23,6 +22,7 @@ from specjax.drafters.interface import (
 from specjax.drafters.lookup import ROUND_PRICE, LookupDrafter
 from specjax.drafters.merging import FinishedTree, Source, merge
 from specjax.drafters.records import Record, calibrated_values, checked
+from specjax.drafters.trees import TreeShape
 from specjax.models import Decoder
 from specjax.structures import SpeculativeProposals
 
@@ -60,7 +60,8 @@ class Mixture(SpeculativeProposer):
     A lone member keeps its drafts, their order and their `proposal_probs`.
     """
 
-    options = DrafterOptions()
+    shape = TreeShape()
+    """Of the merged tree."""
 
     def __init__(self, members: Sequence[SpeculativeProposer]) -> None:
         # The cheapest member that proposes a node gets the credit for it.
@@ -81,7 +82,7 @@ class Mixture(SpeculativeProposer):
                 member.replace(prompt_candidates=0) if isinstance(member, LookupDrafter) else member
                 for member in members
             ]
-        return Mixture(members).replace(options=replace(options, progress=None))
+        return Mixture(members).replace(shape=self.shape.bind(options, ROUND_PRICE))
 
     def scratch_slots(self, budget: int) -> int:
         return max(member.scratch_slots(_share(member, budget)) for member in self.members)
@@ -108,7 +109,7 @@ class Mixture(SpeculativeProposer):
         proposals, own = self._ask(0, state, context, budget)
         record, state = Record.of(proposals, context), replace(state, members=(own,))
         notes = _Notes(context.history.lengths, (proposals,), (record,))
-        if self.options.chains and proposals.parents is not None:
+        if self.shape.top_k == 1 and proposals.parents is not None:
             tree = FinishedTree.of(record, replace(context, calibration=calibration))
             return self._merge(state, context, budget, [tree], notes), state
         if not isinstance(proposals.notes, Guesses):
@@ -144,7 +145,7 @@ class Mixture(SpeculativeProposer):
         self, state: MixtureState, context: DraftContext, budget: int
     ) -> tuple[SpeculativeProposals, MixtureState]:
         sampling, asked = context.sampling, self._asked(state)
-        if not self.options.chains:  # A tree is verified by matching, under the shared noise.
+        if self.shape.top_k != 1:  # A tree is verified by matching, under the shared noise.
             sampling = replace(sampling, shared_noise=jnp.ones_like(sampling.shared_noise))
         answers: list[tuple[Source, Any, Any, Any]] = []
         for index, (member, own) in enumerate(zip(self.members, state.members)):
@@ -169,13 +170,10 @@ class Mixture(SpeculativeProposer):
         sources: Sequence[Source],
         notes: _Notes,
     ) -> SpeculativeProposals:
-        chain = self.options.chains
-        width = 1 if chain else max(6, budget // 4)
-        growth = Growth(budget, width, budget, ROUND_PRICE, self.options.fixed_budget)
-        merged = merge(replace(context, calibration=state.agreement), growth, sources)
+        merged = merge(replace(context, calibration=state.agreement), self.shape, budget, sources)
         record = Record.of(replace(merged, notes=merged.notes.guesses), context)
         notes = replace(notes, merged=record, owners=merged.notes.owners)
-        return replace(merged, parents=None if chain else merged.parents, notes=notes)
+        return replace(merged, notes=notes)
 
     def _view(self, index: int, seen: TargetPass, notes: _Notes | None) -> TargetPass:
         """The pass as this member would have seen it alone."""

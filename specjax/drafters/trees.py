@@ -29,8 +29,8 @@ from specjax.structures import PAD, SpeculativeProposals
 _MOST_PASSES = 12  # Of a tree whose depth is left open.
 _SHORTLIST = 16
 # A drafter's best token is the target's best more often than its probability says.
-_SHARPNESS = 1.15
-_TOKENS_PER_STEP = 3.5
+_SHARPNESS = 1.1
+_TOKENS_PER_STEP = 4.0
 # Between models of like size, weights say little about time, and speculation cannot pay anyway.
 _HIGHEST_PRICE = 0.2
 
@@ -88,12 +88,21 @@ class TreeShape:
             return None
         return min(sum(self.top_k**level for level in range(1, self.depth + 1)), MAX_TREE_SLOTS)
 
-    def growth(self, budget: int) -> Growth:
+    def cheap_growth(self, budget: int) -> Growth:
+        """For rounds that run no network: wide ones, and as many as a chain would take."""
         size = min(budget, self.max_drafts or budget)
-        rounds = min(size, self.depth or (size if self.top_k == 1 else _MOST_PASSES))
-        width = 1 if self.top_k == 1 else min(size, max(4, -(-size // min(self.top_k or 8, 8))))
-        width = min(width, MAX_TREE_SLOTS // max(rounds - 1, 1))
-        return Growth(size, width, rounds, self.price, self.fill, self.by_level)
+        width = 1 if self.top_k == 1 else min(size, max(6, -(-size // min(self.top_k or 3, 3))))
+        return Growth(size, width, min(size, self.depth or size), self.price, self.fill)
+
+    def growth(self, budget: int) -> Growth:
+        """For rounds that are passes of a network, whose nodes all need a slot in its cache."""
+        growth = replace(self.cheap_growth(budget), by_level=self.by_level)
+        if self.top_k == 1:
+            return growth
+        rounds = min(growth.rounds, self.depth or _MOST_PASSES)
+        wanted = max(4, -(-growth.size // min(self.top_k or 8, 8)))
+        width = min(wanted, growth.size, MAX_TREE_SLOTS // max(rounds - 1, 1))
+        return replace(growth, rounds=rounds, width=width)
 
     def limit(self, context: DraftContext) -> DraftContext:
         """The context with no room below this shape's depth."""
@@ -198,8 +207,8 @@ def tree_from_depths(
 ) -> SpeculativeProposals:
     """Proposals from one parallel pass, whose `W` predictions are for depths 1 to `W`."""
     rows, count, _ = depths.logits.shape
-    shape = replace(shape, depth=min(shape.depth or count, count), price=0.0, by_level=False)
-    growth = shape.growth(budget)
+    shape = replace(shape, depth=min(shape.depth or count, count), price=0.0)
+    growth = shape.cheap_growth(budget)
     levels = jnp.broadcast_to(jnp.arange(count), (rows, count))
     children, probs = _children(context, shape, growth, depths, levels, None)
     context = shape.limit(context)
@@ -216,8 +225,7 @@ def tree_from_depths(
     def expand(_: None, frontier: Frontier) -> tuple[Children, None]:
         return take_nodes(children, frontier.depths), None
 
-    # Rounds cost next to nothing here, so they take as many nodes as a level is likely to keep.
-    return grow(context, replace(growth, width=max(growth.width, growth.size // 2)), expand)[0]
+    return grow(context, growth, expand)[0]
 
 
 def _with_chain_probs(proposals: SpeculativeProposals, probs: Array | None) -> SpeculativeProposals:

@@ -29,7 +29,7 @@ def twin():
     """A drafter that is always right but does not know it, in a tree that it has calibrated."""
     twin = engine(specjax.load_model(LLAMA), draft_tokens=DRAFTS, batch_size=3)
     for settings in SETTINGS.values():
-        generate_exactly(twin, [prompt(5, seed) for seed in range(3)], **settings)
+        generate_exactly(twin, [prompt(5, seed) for seed in range(3)], 120, **settings)
     return twin
 
 
@@ -48,7 +48,7 @@ def test_a_tree_learns_that_its_first_choice_is_right(twin, name):
 def test_shared_and_cached_prefixes_serve_the_drafter(twin):
     text = prompt(150, seed=7)
     first = generate_exactly(twin, [text], n=3, **SETTINGS["seeded"])
-    follow_ups = [text + first[0].token_ids + [5], text[:100] + [9, 9], text[:129]]
+    follow_ups = [text + first[0].token_ids + [5], [*text[:100], 9, 9], text[:129]]
     assert_all_accepted(first + generate_exactly(twin, follow_ups))
 
 
