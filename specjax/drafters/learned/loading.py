@@ -105,7 +105,7 @@ def create_network(
 ) -> DraftNetwork:
     """Float32 weights to start training from. Traceable.
 
-    A reduced vocabulary needs its sorted `draft_token_ids`, and gets those rows of the target's head.
+    A reduced vocabulary needs sorted `draft_token_ids`, and gets those rows of the target's head.
     """
     wanted = (config.draft_vocab_size,) if config.has_reduced_vocabulary else None
     given = None if draft_token_ids is None else np.shape(draft_token_ids)

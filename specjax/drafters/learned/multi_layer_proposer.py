@@ -1,4 +1,4 @@
-"""Decoding with multi-layer EAGLE. Slot t of step k's cache holds row t, which read token t + 1 + k.
+"""Decoding with multi-layer EAGLE. Slot t of step k holds row t, which read token t + 1 + k.
 
 So the last k entries of step k rest on tokens that are not yet committed. Once they are, those rows
 are computed again, from the target's states that `MultiLayerEagleMetadata` has kept.
