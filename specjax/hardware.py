@@ -28,6 +28,8 @@ def compiler_options() -> dict[str, Any]:
         return {
             "xla_gpu_enable_command_buffer": f"{commands},COLLECTIVES",
             "xla_gpu_graph_min_graph_size": 1,
+            # This pass counts a donated cache twice, and repeats products to save that memory.
+            "xla_disable_hlo_passes": "rematerialization",
         }
     if hardware() == "cpu":
         # What XLA runs between the kernels is too small to be worth waking its threads for.

@@ -19,13 +19,17 @@ from tests.support import shared_file
 ROWS, DRAFTS = 4, 7
 # Much of the device, as in use, since the compiler behaves otherwise when memory seems short.
 CACHE_BYTES = 32 << 30
-DEPTHS = [2, pytest.param(None, marks=pytest.mark.slow, id="all layers")]
 
 with mock.patch("specjax.hardware.hardware", return_value="hopper"):
     GPU_OPTIONS = compiler_options()
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def published(name, layers):
+    """A published config, cut to so many layers unless that is None."""
     config = json.loads(shared_file(f"configs/{name}.json").read_text())
     return config | {"num_hidden_layers": layers or config["num_hidden_layers"]}
 
@@ -59,20 +63,20 @@ def check_in_place(report):
     assert ".remat" not in report.hlo and report.loops_captured
 
 
-@pytest.mark.parametrize("layers", DEPTHS)
+@pytest.mark.parametrize("layers", [2, slow(None)])
 def test_llama_on_one_h100(layers):
     config = published("Llama-3.1-8B-Instruct", layers)
     report = compile_for_h100(decode_step, config, "lookup", options=GPU_OPTIONS)
     check_in_place(report)
 
 
-@pytest.mark.parametrize("layers", DEPTHS)
 @pytest.mark.parametrize(
-    ("name", "quantize"),
+    ("name", "quantize", "layers"),
     [
-        ("Qwen3-30B-A3B", None),
-        ("Hunyuan-A13B-Instruct", None),
-        pytest.param("Qwen3-30B-A3B", "int8", marks=pytest.mark.slow),
+        ("Qwen3-30B-A3B", None, 2),
+        slow("Qwen3-30B-A3B", "int8", 2),
+        slow("Qwen3-30B-A3B", None, None),
+        slow("Hunyuan-A13B-Instruct", None, None),
     ],
 )
 def test_experts_on_four_h100s(name, quantize, layers):

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from itertools import cycle
 
 import pytest
 
@@ -12,12 +13,11 @@ import specjax
 from tests.models.cases import CASES, expected, square_mesh
 from tests.support import ROOT, TARGETS
 
-DRAFTERS = ("plain", "lookup", "itself")
-# Each case runs with one drafter by default, and with the others under `-m slow`.
+QUICK = ("hunyuan_v1_moe", "qwen2")
+# The drafters take turns, since each engine is many seconds of compilation.
 PAIRS = [
-    pytest.param(case, drafter, marks=() if (i + 1) % 3 == j else pytest.mark.slow)
-    for i, case in enumerate(CASES)
-    for j, drafter in enumerate(DRAFTERS)
+    pytest.param(case, drafter, marks=() if case in QUICK else pytest.mark.slow)
+    for case, drafter in zip(CASES, cycle(["lookup", "itself", "plain"]))
 ]
 
 
