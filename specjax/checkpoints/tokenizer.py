@@ -44,10 +44,6 @@ class Tokenizer:
         return cls(backend, special, templates.read_templates(checkpoint, config))
 
     @property
-    def vocab_size(self) -> int:
-        return self.backend.get_vocab_size()
-
-    @property
     def has_chat_template(self) -> bool:
         return bool(self.chat_templates)
 

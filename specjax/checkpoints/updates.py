@@ -84,10 +84,9 @@ def _named_arrays(weights: NamedWeights) -> dict[str, Any]:
 
 def _with_auto_axes(array: Any) -> Any:
     """The same buffers, free to be sliced and reshaped across their shards."""
-    sharding = getattr(array, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
+    if not isinstance(getattr(array, "sharding", None), NamedSharding):
         return array
-    return jax.device_put(array, sharding.update(mesh=auto_mesh(sharding.mesh)))
+    return jax.device_put(array, array.sharding.update(mesh=auto_mesh(array.sharding.mesh)))
 
 
 def _tie_head(stored: dict[str, Any]) -> None:

@@ -77,8 +77,9 @@ def _scratch(span: int, stored: jnp.dtype, dtype: jnp.dtype) -> tuple[Ref, ...]:
     rows, matrix = operand_buffer((TILE, _DEPTH), dtype), operand_buffer((span, _DEPTH), dtype)
     if stored != jnp.int8:
         return (Ring.of({"rows": rows, "matrix": matrix}, _STAGES, groups=1),)
-    transforms = plgpu.TilingTransform((8, _DEPTH)), plgpu.SwizzleTransform(_DEPTH)
-    narrow = plgpu.SMEM(matrix.shape, stored, transforms=transforms)
+    tiling = plgpu.TilingTransform((8, _DEPTH))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(_DEPTH)  # type: ignore[abstract]
+    narrow = plgpu.SMEM(matrix.shape, stored, transforms=(tiling, swizzle))
     return Ring.of({"rows": rows, "matrix": narrow}, _STAGES, groups=1), matrix
 
 

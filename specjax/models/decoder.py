@@ -96,11 +96,11 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Float[Array, "B T hidden"], tuple[Heads, ...]]:
         """Whole sequences under a `BlockMask`. Also gives the K and V that it attended to."""
         if self.owns_kv:
-            q, *kv = self.self_attn.project(x, angles, norm=self.input_layernorm)
+            q, k, v = self.self_attn.project(x, angles, norm=self.input_layernorm)
         else:
-            q, *kv = self.self_attn.query(x, angles, norm=self.input_layernorm), *shared_kv
-        attended = attention.flash_attention(q, *kv, mask=mask, mesh=mesh)
-        return shard_rows(self.finish(x, attended, mesh), mesh), tuple(kv)
+            q, (k, v) = self.self_attn.query(x, angles, norm=self.input_layernorm), shared_kv
+        attended = attention.flash_attention(q, k, v, mask=mask, mesh=mesh)
+        return shard_rows(self.finish(x, attended, mesh), mesh), (k, v)
 
 
 class Decoder(nnx.Module):

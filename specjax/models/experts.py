@@ -18,7 +18,8 @@ class MixtureOfExperts(nnx.Module):
 
     def __init__(self, name: str, config: ModelConfig, experts: ExpertConfig) -> None:
         hidden, width, count = config.hidden_size, experts.width, experts.count
-        router, self.router_dtype = ("gate.wg", "float32") if config.is_hunyuan else ("gate", None)
+        router = "gate.wg" if config.is_hunyuan else "gate"
+        self.router_dtype = "float32" if config.is_hunyuan else None
         self.router = Linear(
             {f"{name}.{router}": count}, hidden, form="unquantized_matrix", dtype=self.router_dtype
         )

@@ -20,7 +20,7 @@ Heads = Float[Array, "*tokens heads dim"]
 
 class RMSNorm(nnx.Module):
     def __init__(self, name: str, width: int, eps: float) -> None:
-        self.weight = nnx.Param(WeightSpec.of(f"{name}.weight", width, init="ones"))
+        self.weight: nnx.Param[Any] = nnx.Param(WeightSpec.of(f"{name}.weight", width, init="ones"))
         self.eps = eps
 
     @property
@@ -46,7 +46,7 @@ class Linear(nnx.Module):
         spec = WeightSpec(parts, **{"form": "matrix", **options})
         biases = tuple((f"{name}.bias", (width,)) for name, width in outputs.items())
         bias_spec = WeightSpec(biases, spec.axes[:1], spec.grain, init="zeros")
-        self.weight = nnx.Param(spec)
+        self.weight: nnx.Param[Any] = nnx.Param(spec)
         self.bias = nnx.Param(bias_spec) if bias else None
         self.widths = spec.part_rows
 

@@ -38,7 +38,7 @@ class Rope:
     """The length past which these frequencies are no longer the model's."""
 
     def __call__(self, positions: Int[Array, "*tokens"]) -> Angles:
-        angles = positions[..., None].astype(jnp.float32) * np.float32(self.frequencies)
+        angles = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         cos, sin = self.magnitude * jnp.cos(angles), self.magnitude * jnp.sin(angles)
         # Without the barrier, XLA computes them anew for each head of each layer.
         return jax.lax.optimization_barrier(Angles(cos, sin))

@@ -117,7 +117,7 @@ def fill_weights(
             if sharding is not None:
                 joined: Any = jax.make_array_from_callback(spec.shape, sharding, block, dtype)
             elif tensors[0].shape == spec.shape:
-                [joined] = tensors
+                joined = tensors[0].astype(dtype, copy=False)
             else:
                 joined = block((slice(None),) * len(spec.shape))
             # Waiting keeps transfers from piling up in memory.
