@@ -42,7 +42,9 @@ def main() -> None:
         prompts = workload.mixed(size, LONGEST_PROMPT)
         speeds = []
         for engine in engines:
-            speeds.append(tokens_per_second(engine, prompts, args.tokens // (3 if size > 16 else 1)))
+            speeds.append(
+                tokens_per_second(engine, prompts, args.tokens // (3 if size > 16 else 1))
+            )
             engine.release_cache()
         print_row(size, speeds[0], *(speed / speeds[0] for speed in speeds[1:]))
 

@@ -86,7 +86,7 @@ def shaken(network: DraftNetwork) -> DraftNetwork:
 def draft_logits(
     network: DraftNetwork, target: Decoder, batch: Batch, tapped: jax.Array
 ) -> jax.Array:
-    """`[steps, tokens, vocabulary]` for chains, and `[1, blocks * slots, vocabulary]` for blocks."""
+    """`[steps, tokens, vocabulary]` for chains, `[1, blocks * slots, vocabulary]` for blocks."""
     docs, anchors = Documents(*batch.packed[:3], tapped), batch.slots.anchors
     if anchors is None:
         return network.logits(network.head(target), network.unroll(target, docs, 3))[:, 0]

@@ -24,7 +24,7 @@ def cells(path):
 
 @pytest.fixture(scope="module")
 def tiny_model(tmp_path_factory):
-    table = path_table(b">Big owl, tan fx.\n>".replace(b" ", b"_", 1).replace(b" ", b"-", 1))
+    table = path_table(b">Big owl.\n>")
     return write_model(tmp_path_factory.mktemp("tiny"), table)
 
 
@@ -36,6 +36,7 @@ def tiny_model(tmp_path_factory):
 def test_examples_run(path, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("specjax.checkpoints.files._cached_folder", lambda name: tiny_model)
     monkeypatch.setattr("specjax.checkpoints.files._download", lambda *_, **__: tiny_model)
+    monkeypatch.setattr("specjax.checkpoints.Checkpoint.fetch_settings", lambda self: None)
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
     monkeypatch.setattr(Path, "home", lambda: tmp_path)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

@@ -78,6 +78,7 @@ class LookupDrafter(SpeculativeProposer):
             context = replace(context, prices=context.prices - _LESSON)
         proposals, _ = grow(self.shape.limit(context), growth, expand, inherited=inherited)
         parents = None if self.shape.top_k == 1 else proposals.parents
+        assert proposals.values is not None
         values = jnp.where(proposals.valid(), jnp.minimum(proposals.values + _LESSON, 1), 0)
         return replace(proposals, parents=parents, values=values), state
 
@@ -128,7 +129,7 @@ def longest_match(
     reach, size = suffixes.shape[-1], history.tokens.shape[1]
     padded = jnp.pad(history.tokens, ((0, 0), (reach, 0)), constant_values=PAD)[:, None]
     after = jnp.arange(size)
-    matching, lengths = after < history.lengths[:, None, None], 0
+    matching, lengths = after < history.lengths[:, None, None], jnp.int32(0)
     for back in range(reach):
         start = reach - 1 - back
         matching &= padded[..., start : start + size] == suffixes[..., back, None]
@@ -179,6 +180,7 @@ def _predictions(seen: TargetPass) -> tuple[Int[Array, "T C"], Float[Array, "T C
     rows, scored = gathered.argmax(-1), gathered.any(-1)
     logits, ids = logits[rows], ids[rows]
     if seen.prompt_top_ids is not None and seen.prompt_top_ids.size:
+        assert seen.prompt_top_logprobs is not None
         ids = jnp.where(seen.is_prompt[:, None], seen.prompt_top_ids, ids)
         logits = jnp.where(seen.is_prompt[:, None], seen.prompt_top_logprobs, logits)
         scored |= seen.is_prompt

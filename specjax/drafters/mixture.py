@@ -190,8 +190,8 @@ class Mixture(SpeculativeProposer):
         seen, record = replace(seen, proposals=notes.proposals[index]), notes.records[index]
         if record is None or notes.merged is None:
             return seen
-        fates = (record.among(notes.merged, fate) for fate in (seen.verified, seen.accepted))
-        return replace(seen, **dict(zip(("verified", "accepted"), fates)))
+        own = partial(record.among, notes.merged)
+        return replace(seen, verified=own(seen.verified), accepted=own(seen.accepted))
 
     def _learn(
         self, state: MixtureState, context: DraftContext, seen: TargetPass, notes: _Notes

@@ -56,6 +56,7 @@ def test_empty_blocks_are_never_read(implementation):
         64, 384, "bfloat16", heads=1, config=Tiled(), mask_mod=lambda b, h, q, kv: kv < 128
     )
     expected = case.with_gradients(case.dense)
+    case.v = case.v.copy()  # The reference may still be reading the first.
     case.v[:, 128:] = np.nan
     for result, value in zip(case.with_gradients(case.attention(implementation)), expected):
         np.testing.assert_allclose(np.float32(result), np.float32(value), atol=2e-2)

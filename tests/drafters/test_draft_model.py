@@ -27,9 +27,10 @@ DRAFTS = 6
 @pytest.fixture(scope="module")
 def twin():
     """A drafter that is always right but does not know it, in a tree that it has calibrated."""
-    twin = engine(specjax.load_model(LLAMA), draft_tokens=DRAFTS, batch_size=3)
+    tree = load_drafter(specjax.load_model(LLAMA), depth=DRAFTS)
+    twin = engine(tree, draft_tokens=DRAFTS, batch_size=3)
     for settings in SETTINGS.values():
-        generate_exactly(twin, [prompt(5, seed) for seed in range(3)], 120, **settings)
+        generate_exactly(twin, [prompt(5, seed) for seed in range(3)], **settings)
     return twin
 
 

@@ -18,6 +18,7 @@ from tests.drafters.cases import (
     plain,
     prompt,
     target,
+    write_variant,
 )
 
 
@@ -144,6 +145,15 @@ def test_a_mixture_keeps_the_distribution(tmp_path, verifier):
     tokens = np.array([completion.token_ids for completion in completions])
     pairs = np.bincount((3 * tokens[:, ::2] + tokens[:, 1::2]).ravel()) / (tokens.size / 2)
     np.testing.assert_allclose(pairs, np.outer(p, p).ravel(), atol=0.025)
+
+
+@pytest.mark.slow
+def test_a_model_and_the_lookup_draft_together_on_a_mesh(tmp_path):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])
+    drafters = [write_variant(tmp_path), "lookup"]
+    sharded = specjax.load(LLAMA, drafters, mesh=mesh, draft_tokens=4, batch_size=2)
+    for completion in generate_exactly(sharded, [prompt(70), prompt(5, seed=1)], 60):
+        assert completion.stats.tokens_per_step > 3.5
 
 
 def test_a_proposer_is_a_pytree_whatever_its_leaves():
