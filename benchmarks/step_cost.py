@@ -1,6 +1,7 @@
 """A plain step's share of memory bandwidth, and a lookup step's cost, with random weights.
 
-Random weights show cost alone. On an H100, give it Llama-3.1-8B's config.json and `--bandwidth 3350`.
+Random weights show cost alone. On an H100, give it Llama-3.1-8B's config.json and
+`--bandwidth 3350`.
 """
 
 import argparse

@@ -41,7 +41,7 @@ def acceptance(completions: Completions | Mapping[str, Completions]) -> "Figure"
             raise ValueError("completions is empty; pass at least one Completion.")
         lengths = [length for answer in answers for length in answer.stats.accepted_lengths]
         pooled = replace(answers[0].stats, accepted_lengths=lengths)
-        shares = pooled.acceptance_by_position or [0.0]
+        shares = [share for share in pooled.acceptance_by_position if share] or [0.0]
         lines += axes.plot(range(1, len(shares) + 1), shares, marker="o")
         labels.append(f"{name}: {pooled.tokens_per_step:.2f} tokens per step".removeprefix(": "))
     axes.set(xlabel="Draft position", ylabel="Share of steps that accept it", ylim=(0, 1.03))

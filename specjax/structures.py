@@ -188,6 +188,10 @@ class SpecDecodeMetadata:
     @classmethod
     def from_drafts(cls, draft_token_ids: Sequence[Sequence[int]]) -> Self:
         """The metadata of a batch that only decodes, from each request's list of drafts."""
+        if not all(np.ndim(drafts) == 1 for drafts in draft_token_ids):
+            raise ValueError(
+                f"draft_token_ids is {draft_token_ids!r:.80}; pass a list of ids for each request."
+            )
         counts = np.array([len(drafts) for drafts in draft_token_ids], np.int32)
         input_ids = [token for drafts in draft_token_ids for token in (0, *drafts)]
         return cls.from_counts(np.cumsum(counts + 1), counts, input_ids)

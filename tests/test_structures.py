@@ -127,3 +127,8 @@ def test_dummies():
         (1, 3)
     ] * 2
     assert {leaf.device for leaf in jax.tree.leaves((dummy, eagle))} == {device}
+
+
+def test_drafts_must_be_one_list_for_each_request():
+    with pytest.raises(ValueError, match="a list of ids for each request"):
+        SpecDecodeMetadata.from_drafts([1, 2])

@@ -90,6 +90,9 @@ class Tokenizer:
         return IncrementalDecoder(self, context)
 
 
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
 class IncrementalDecoder:
     """Turns tokens into text as they come, holding back the bytes of an unfinished character.
 
@@ -115,6 +118,10 @@ class IncrementalDecoder:
                 self._context, self._pending = self._pending, []
         return "".join(pieces)
 
+    def held(self) -> str:
+        """The whole characters that are held back with an unfinished one."""
+        return self._pending_text().rstrip(_UNFINISHED) if self._pending else ""
+
     def flush(self) -> str:
         """What is still held back when no more tokens come."""
         piece, self._pending = self._pending_text(), []
@@ -131,8 +138,19 @@ class IncrementalDecoder:
         )
 
 
+def template_extras(given: Any) -> Mapping[str, Any]:
+    """A user's `chat_template_kwargs`, checked."""
+    extras = {} if given is None else given
+    if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
+        example = '{"enable_thinking": False}'
+        raise ValueError(f"chat_template_kwargs is {given!r:.80}; pass names as in {example}.")
+    if "messages" in extras:
+        raise ValueError("chat_template_kwargs holds 'messages'; pass those as the conversation.")
+    return extras
+
+
 def _is_whole(text: str) -> bool:
-    return bool(text) and not text.endswith("\N{REPLACEMENT CHARACTER}")
+    return bool(text) and not text.endswith(_UNFINISHED)
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:

@@ -105,7 +105,9 @@ def _openings(session: Session, rows: Sequence[Row]) -> Openings:
     folder = os.path.expanduser(loading.model)
     model = os.path.realpath(folder) if os.path.exists(folder) else loading.model
     weights = (model, loading.dtype, loading.quantize, loading.random_weights)
-    settings = repr((weights, session.params, session.prompting.raw, session.extras))
+    settings = repr(
+        (weights, loading.max_length, session.params, session.prompting.raw, session.extras)
+    )
 
     def openings(index: int) -> list[dict[str, Any]]:
         row = rows[index]

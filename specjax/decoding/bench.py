@@ -3,15 +3,16 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from specjax import display
 from specjax.decoding.completion import Completion
 from specjax.decoding.engine import Engine, TemplateExtras
-from specjax.decoding.inputs import as_list
+from specjax.decoding.inputs import as_list, settings_per_prompt
 from specjax.prompts import Prompt, Row, is_conversation, naming_rows, read_rows
+from specjax.sampling.params import UNSET, as_python
 
 OVERALL = "overall"
 SPEC_BENCH_NEW_TOKENS = 1024
@@ -89,21 +90,30 @@ def bench(
         raw: Whether to leave text out of the model's chat template.
         chat_template_kwargs: Extra variables of the template.
         progress: Called with the number of runs done, of two for each prompt.
-        sampling: As for `Engine.generate`. `max_new_tokens` defaults to Spec-Bench's 1024.
+        sampling: As for `Engine.generate`. `max_new_tokens` defaults to Spec-Bench's 1024,
+            or to less where the turns would not fit.
     """
-    if "params" not in sampling:
-        sampling.setdefault("max_new_tokens", SPEC_BENCH_NEW_TOKENS)
-    if (samples := getattr(sampling.get("params"), "n", sampling.get("n", 1))) != 1:
-        raise ValueError(f"n is {samples}, but bench times one answer at a time; leave it out.")
     rows = list(_rows(prompts))
     if not rows:
         raise ValueError("prompts is empty; pass at least one prompt.")
+    settings, one_each = settings_per_prompt(sampling, len(rows))
+    if (samples := max(params.n for params in settings)) != 1:
+        raise ValueError(f"n is {samples}, but bench times one answer at a time; leave it out.")
     progress = progress or (lambda done: None)
 
     def start(engine: Engine, prompt: Prompt, index: int) -> Iterator[tuple[int, Completion]]:
+        params = settings[index]
+        if params.max_new_tokens is UNSET:
+            # Half of a short context is left for the turns' own text.
+            turns = 1 + len(rows[index].later_turns())
+            room = max(engine.max_length // (2 * turns) if turns > 1 else engine.max_length, 1)
+            params = replace(params, max_new_tokens=min(SPEC_BENCH_NEW_TOKENS, room))
         with naming_rows(rows):
             return engine.completions(
-                [prompt], chat_template_kwargs=chat_template_kwargs, first_index=index, **sampling
+                [prompt],
+                chat_template_kwargs=chat_template_kwargs,
+                first_index=index,
+                params=[params] if one_each else params,
             )
 
     firsts = [row.prompt_for(engine.tokenizer, raw=raw) for row in rows]
@@ -144,7 +154,7 @@ def _rows(prompts: Any, task: str = "prompts") -> Iterator[Row]:
     else:
         holds_rows = is_conversation(prompts) and "role" not in prompts[0]
         for index, item in enumerate(prompts if holds_rows else as_list(prompts, "prompts")):
-            item = item.tolist() if hasattr(item, "tolist") else item
+            item = as_python(item)
             data = item if isinstance(item, Mapping) else {"prompt": item}
             yield item if isinstance(item, Row) else Row(data, f"{task}[{index}]", task)
 

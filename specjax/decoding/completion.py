@@ -18,6 +18,8 @@ class Stats:
     compile_seconds: float
     prefill_seconds: float
     decode_seconds: float
+    max_drafts: int = 0
+    """The most drafts that the engine gives a row in one step."""
 
     @property
     def steps(self) -> int:
@@ -34,10 +36,10 @@ class Stats:
 
     @property
     def acceptance_by_position(self) -> list[float]:
-        """The share of steps that accepted at least 1, 2, ... drafts, up to the longest run."""
+        """The share of steps that accepted at least 1, 2, ... `max_drafts` drafts."""
         return [
-            sum(length > position for length in self.accepted_lengths) / self.steps
-            for position in range(1, max(self.accepted_lengths, default=1))
+            sum(length > position for length in self.accepted_lengths) / max(self.steps, 1)
+            for position in range(1, self.max_drafts + 1)
         ]
 
     def __repr__(self) -> str:

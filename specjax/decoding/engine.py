@@ -42,7 +42,7 @@ class Engine:
         self._settings = settings
         self._runner = Runner(model, drafter, sizes, settings.attention, settings.verifier)
         self._planner = Planner(self._runner, self._limits, fixed_drafts)
-        self._requests = RequestMaker(model, self.max_length, settings.verifier == "gumbel")
+        self._requests = RequestMaker(model, self._limits, settings.verifier == "gumbel")
         self._lock = threading.RLock()
         self._seated: Scheduler | None = None
         self._plain: Engine | None = None
@@ -135,7 +135,9 @@ class Engine:
                 rows.append(scheduler.propose(self._limits.max_drafts))
                 scheduler.suspend()
         proposals = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *rows)
-        return replace(proposals, no_proposals=not proposals.proposal_lens.any())
+        return replace(
+            proposals, proposal_probs=None, no_proposals=not proposals.proposal_lens.any()
+        )
 
     def update_weights(self, weights: Decoder | Mapping[str, Any] | Iterable[Any]) -> None:
         """Gives the target new weights, without compiling, and drops cached prefixes.

@@ -2,17 +2,19 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
-import numpy as np
-
 from specjax.checkpoints import Tokenizer
+from specjax.checkpoints.tokenizer import template_extras
+from specjax.decoding.replica import Limits
 from specjax.decoding.request import Request
 from specjax.decoding.runner import agree
 from specjax.decoding.text import TextBuilder
 from specjax.models import Decoder
 from specjax.prompts import is_conversation
 from specjax.sampling import SamplingBatch, SamplingParams
+from specjax.sampling.params import as_python
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -23,18 +25,37 @@ MAX_CHARACTERS_PER_TOKEN = 256
 
 def as_list(items: Any, name: str) -> list[Any]:
     """The prompts or conversations of a call. A lone one counts as a list of one."""
+    items = as_python(items)
     if isinstance(items, str) or is_conversation(items):
         return [items]
     if isinstance(items, Mapping | bytes) or not hasattr(items, "__iter__"):
         raise ValueError(f"{name} is {items!r:.80}; pass a list of {name}.")
-    items = items.tolist() if hasattr(items, "tolist") else list(items)
-    return [items] if items and isinstance(items[0], int | np.integer) else items
+    items = list(map(as_python, items))
+    return [items] if items and isinstance(items[0], int) else items
+
+
+def settings_per_prompt(
+    sampling: Mapping[str, Any], count: int
+) -> tuple[Sequence[SamplingParams], bool]:
+    """Each prompt's settings from a call's keywords, and whether they were given one by one."""
+    keywords = dict(sampling)
+    params = keywords.pop("params", None)
+    if params is not None and keywords:
+        raise ValueError(f"Pass params= or keywords, not both; got {', '.join(keywords)} too.")
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams(**keywords)] * count, False
+    if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
+        raise ValueError(f"params is {params!r:.80}; pass a SamplingParams or a list of them.")
+    if len(params) != count:
+        raise ValueError(f"params has {len(params)} entries for {count} prompts; pass one each.")
+    return params, True
 
 
 class RequestMaker:
-    def __init__(self, model: Decoder, max_length: int, shared_noise: bool) -> None:
+    def __init__(self, model: Decoder, limits: Limits, shared_noise: bool) -> None:
         self._info, self._mesh, self._vocab_size = model.info, model.mesh, model.config.vocab_size
-        self._max_length, self._shared_noise = max_length, shared_noise
+        self._max_length, self._max_drafts = limits.max_length, limits.max_drafts
+        self._shared_noise = shared_noise
 
     def make(
         self,
@@ -44,12 +65,14 @@ class RequestMaker:
         first_index: int = 0,
     ) -> list[Request]:
         """One request for each sample of each item, in order. All are checked before any runs."""
-        settings, one_each = self._settings(sampling, len(items))
+        given, one_each = settings_per_prompt(sampling, len(items))
+        settings = list(map(self._resolve, given if one_each else given[:1]))
+        extras = template_extras(chat_template_kwargs)
         entropy = agree(self._mesh, secrets.randbits(62))
         requests: list[Request] = []
-        for index, (item, params) in enumerate(zip(items, settings), first_index):
+        for index, (item, params) in enumerate(zip(items, cycle(settings)), first_index):
             try:
-                prompt = self._encode(item, chat_template_kwargs or {})
+                prompt = self._encode(item, extras)
             except ValueError as error:
                 raise ValueError(f"Prompt {index}: {error}") from None
             logprobs: list[float | None] | None = [None] if params.prompt_logprobs else None
@@ -69,25 +92,12 @@ class RequestMaker:
                 )
                 name = f"prompt {index}" + (f", sample {sample}" if params.n > 1 else "")
                 text = TextBuilder(self._info.tokenizer, params.stop, context)
-                requests.append(Request(name, len(requests), prompt, params, row, text, logprobs))
+                requests.append(
+                    Request(
+                        name, len(requests), prompt, params, row, text, logprobs, self._max_drafts
+                    )
+                )
         return requests
-
-    def _settings(self, sampling: dict[str, Any], count: int) -> tuple[list[SamplingParams], bool]:
-        """Each prompt's resolved settings, and whether they were given one by one."""
-        params = sampling.pop("params", None)
-        if params is not None and sampling:
-            raise ValueError(f"Pass params= or keywords, not both; got {', '.join(sampling)} too.")
-        if params is None or isinstance(params, SamplingParams):
-            return [self._resolve(params or SamplingParams(**sampling))] * count, False
-        if not isinstance(params, Sequence) or not all(
-            isinstance(each, SamplingParams) for each in params
-        ):
-            raise ValueError(f"params is {params!r:.80}; pass a SamplingParams or a list of them.")
-        if len(params) != count:
-            raise ValueError(
-                f"params has {len(params)} entries for {count} prompts; pass one each."
-            )
-        return [self._resolve(each) for each in params], True
 
     def _resolve(self, params: SamplingParams) -> SamplingParams:
         if params.stop:
@@ -112,21 +122,22 @@ class RequestMaker:
                 raise self._too_long(f"{len(item):,} characters")
             # A chat template writes any BOS token itself.
             item = self._tokenizer("text prompts", "token ids").encode(item, not chat)
-        ids = item.tolist() if hasattr(item, "tolist") else item
+        ids = as_python(item)
         if not isinstance(ids, Sequence) or isinstance(ids, bytes):
             raise ValueError(f"it is {item!r:.80}; pass a string or a list of token ids.")
         if not ids:
             raise ValueError("it is empty; pass at least one token.")
         if len(ids) >= self._max_length:
             raise self._too_long(f"{len(ids):,} tokens")
+        ids = list(map(as_python, ids))
         for token in ids:
-            is_integer = isinstance(token, int | np.integer) and not isinstance(token, bool)
+            is_integer = isinstance(token, int) and not isinstance(token, bool)
             if not is_integer or not 0 <= token < self._vocab_size:
                 raise ValueError(
                     f"it holds {token!r:.80}, but token ids are the integers of the vocabulary, "
                     f"0 to {self._vocab_size - 1}."
                 )
-        return list(map(int, ids))
+        return ids
 
     def _too_long(self, size: str) -> ValueError:
         return ValueError(

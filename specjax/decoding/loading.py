@@ -74,7 +74,7 @@ def load(
             attention=attention,
             chains=verifier in ("rejection", "block"),
             fixed_budget=draft_tokens is not None,
-            max_length=max_length,
+            max_length=settings.max_length,
             progress=progress,
         )
         with use_mesh(model.mesh):

@@ -23,6 +23,7 @@ class Request:
     text: TextBuilder
     prompt_logprobs: list[float | None] | None
     """Those known so far, in a list that the prompt's samples share."""
+    max_drafts: int
     only_proposes: bool = False
     """The prompt's last token stays unread, as the root of the drafts."""
 
@@ -110,6 +111,7 @@ class Request:
                 compile_seconds=self.compile_seconds,
                 prefill_seconds=self.prefill_seconds,
                 decode_seconds=self.decode_seconds,
+                max_drafts=self.max_drafts,
             ),
         )
 

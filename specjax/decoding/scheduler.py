@@ -110,8 +110,7 @@ class Scheduler:
     def _prefill(self, drafting: bool) -> None:
         unread = max(sum(r.unread for r in replica.running) for replica in self._replicas)
         # Prompt chunks leave no arithmetic to spare, so only a fixed budget drafts beside them.
-        decodes = any(not request.unread for request in self.running)
-        drafts = (self._planner.fixed_drafts or 0) if decodes else 0
+        drafts = (self._planner.fixed_drafts or 0) if self._size > 1 else 0
         shape = prefill_shape(self._size, unread, drafts)
         self._run(Plan(shape, free_prices(shape), 1), drafting)
 

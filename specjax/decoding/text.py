@@ -11,21 +11,21 @@ class TextBuilder:
         self, tokenizer: Tokenizer | None, stops: Sequence[str], context: Sequence[int]
     ) -> None:
         self.text = ""
-        self._stops = stops
+        self._stops, self._searched = stops, 0
         self._decoder = tokenizer.incremental_decoder(context) if tokenizer else None
         self._piece_lengths: list[int] = []
 
     def add(self, token: int, *, may_stop: bool) -> bool:
         """Appends a token. If it completes a stop string, cuts the text there and returns True."""
         before = len(self.text)
-        piece = self._decoder.add([token]) if self._decoder else ""
-        self.text += piece
-        self._piece_lengths.append(len(piece))
-        if not may_stop:
-            return False
-        starts = (self.text.find(stop, max(before - len(stop) + 1, 0)) for stop in self._stops)
-        cut = min((start for start in starts if start >= 0), default=None)
-        self.text = self.text[:cut]
+        self.text += self._decoder.add([token]) if self._decoder else ""
+        known = self.text + (self._decoder.held() if self._decoder and self._stops else "")
+        starts = (known.find(stop, max(self._searched - len(stop) + 1, 0)) for stop in self._stops)
+        cut = min((start for start in starts if start >= 0 and may_stop), default=None)
+        self._searched = len(known)
+        if cut is not None:
+            self.text = known[:cut]
+        self._piece_lengths.append(max(len(self.text) - before, 0))
         return cut is not None
 
     def skip(self) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -119,9 +121,9 @@ class SpeculativeProposer:
     cost: float = 0.0
     """How many accepted tokens a call must add to pay for its time. See `trees.pass_cost`."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        register_pytree_with_keys(cls, _flatten, lambda static, traced: static.build(cls, traced))
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        _register(cls)  # Not before now, so that a class decorator may do it instead.
+        return super().__new__(cls)
 
     def bind(self, target: Decoder, options: DrafterOptions) -> SpeculativeProposer:
         """This drafter made ready for `target`, on the host. Raises ValueError if it can't be."""
@@ -171,6 +173,12 @@ class _Static:
         vars(proposer).update(self.attributes, **dict(zip(self.traced, values)))
         vars(proposer)[_TRACED] = self.traced
         return proposer
+
+
+@cache
+def _register(cls: type) -> None:
+    with suppress(ValueError):  # It already is a pytree.
+        register_pytree_with_keys(cls, _flatten, lambda static, traced: static.build(cls, traced))
 
 
 def _is_traced(value: Any) -> bool:

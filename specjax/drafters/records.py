@@ -85,7 +85,9 @@ def checked(proposed: Any, name: str, context: DraftContext, budget: int) -> tup
     proposals, state = proposed
     rows, vocab = len(context.seats), context.target.config.vocab_size
     shape = jnp.shape(proposals.proposal_token_ids)
-    nodes = shape[1] if len(shape) == 2 and shape[1] else budget
+    if shape == (rows, 0):
+        return SpeculativeProposals(jnp.full((rows, 1), PAD, jnp.int32)), state
+    nodes = shape[1] if len(shape) == 2 else budget
     forms = {
         "proposal_token_ids": ((rows, nodes), jnp.int32),
         "proposal_lens": ((rows,), jnp.int32),

@@ -156,6 +156,11 @@ class SamplingParams:
             given = values["max_new_tokens"] if given is UNSET else given
             values.update(min_new_tokens=given, max_new_tokens=given)
         stop_ids = (*self.stop_token_ids, *(() if self.ignore_eos else eos_ids))
+        banned = {token for token, bias in (self.logit_bias or {}).items() if bias == -math.inf}
+        if len(banned.union(stop_ids if values["min_new_tokens"] else ())) >= vocab_size:
+            raise ValueError(
+                "logit_bias bans every token, or all that min_new_tokens allows; leave one."
+            )
         return dataclasses.replace(self, **values, stop_token_ids=stop_ids)
 
     def _value(self, name: str, generation_config: Mapping[str, Any]) -> Any:
@@ -183,21 +188,19 @@ class SamplingParams:
                 raise ValueError(f"{name} must hold {expected}; got {max(ids)}.")
         if (self.logprobs or 0) > vocab_size:
             raise _refusal("logprobs", f"at most the vocabulary size, {vocab_size}", self.logprobs)
-        if sum(value == -math.inf for value in bias.values()) == vocab_size:
-            raise ValueError("logit_bias bans every token; leave at least one.")
 
 
 def _refusal(name: str, expected: str, value: Any) -> ValueError:
     return ValueError(f"{name} must be {expected}; got {value!r:.80}.")
 
 
-def _plain(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """NumPy and JAX values as Python's own."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _number(name: str, value: Any, kind: type, allowed: Callable[[Any], bool], what: str) -> Any:
-    value = _plain(value)
+    value = as_python(value)
     numeric = isinstance(value, numbers.Integral if kind is int else numbers.Real)
     if not numeric or isinstance(value, bool) or not allowed(value):
         raise _refusal(name, what, value)
@@ -209,7 +212,7 @@ def _in_range(name: str, value: Any) -> Any:
 
 
 def _flag(name: str, value: Any) -> bool:
-    value = _plain(value)
+    value = as_python(value)
     if value is not None and not isinstance(value, bool):
         raise _refusal(name, "True or False", value)
     return bool(value)
@@ -221,7 +224,7 @@ def _token_id(name: str, value: Any) -> int:
 
 def _several(value: Any) -> list[Any]:
     """The items of a collection. A lone item counts as one, and `None` as none."""
-    value = _plain(value)
+    value = as_python(value)
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return list(value)
     return [] if value is None else [value]

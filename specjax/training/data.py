@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from specjax.checkpoints.tokenizer import template_extras
 from specjax.decoding import load
 from specjax.models import Decoder
 from specjax.prompts import read_rows
@@ -45,7 +46,9 @@ def prepare_corpus(config: TrainConfig, digests: Sequence[str], target: Decoder)
     """Tokenizes the files and generates missing answers, unless an earlier attempt has."""
     limit = min(config.sequence_length, target.config.max_length)
     encoder = RowEncoder(
-        target.info.tokenizer, target.config.vocab_size, config.chat_template_kwargs
+        target.info.tokenizer,
+        target.config.vocab_size,
+        template_extras(config.chat_template_kwargs),
     )
     settings = [_sampling(config, file, target) for file in config.data]
     stores = [_stores(config, *inputs, limit) for inputs in zip(config.data, digests, settings)]

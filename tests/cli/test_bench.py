@@ -49,6 +49,17 @@ def test_counts_every_turn_from_a_blank_engine_and_no_compilation(engine, monkey
         assert rest == ["reset", *((drafting, turn) for turn in turns), "reset"]
 
 
+def test_takes_settings_for_each_prompt(engine):
+    params = [specjax.SamplingParams(max_new_tokens=limit) for limit in (1, 9)]
+    result = specjax.bench(engine, {"short": "a", "long": "a"}, params=params, raw=True)
+    assert [result[task].tokens_per_step for task in ("short", "long")] == [0, 4]
+
+
+def test_every_turn_fits_a_short_context(engine):
+    result = specjax.bench(engine, [{"turns": ["a", "b"]}], ignore_eos=True, raw=True)
+    assert result["overall"].answers == 2
+
+
 def test_takes_prompts_in_every_form(engine):
     chat = [{"role": "user", "content": "Hi"}]
     result = specjax.bench(engine, {"<i>": ["a", [120], chat], "lone": chat, "text": "x"})

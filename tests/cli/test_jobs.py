@@ -47,12 +47,14 @@ def test_resumes_from_any_cut_to_the_answers_of_one_call(run, engine, output, mo
     assert "already holds" in finished.err
 
 
-@pytest.mark.parametrize("change", ["seed", "model", "prompt", "fewer rows", "notes", "the input"])
+@pytest.mark.parametrize(
+    "change", ["seed", "model", "max-length", "prompt", "fewer rows", "notes", "the input"]
+)
 def test_never_touches_a_file_that_is_not_this_jobs(run, output, change, tmp_path):
     command, source = ["generate", *FILES, *SAMPLED], tmp_path / "in.jsonl"
     run(*command)
     match change:
-        case "seed" | "model":
+        case "seed" | "model" | "max-length":
             command += [f"--{change}", 2]
         case "prompt":
             source.write_text(source.read_text().replace('"1"', '"2"'))

@@ -1,6 +1,7 @@
 """A real Llama checkpoint whose logits depend on the last token alone, through a given table."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -23,7 +24,7 @@ def path_table(*paths):
     table = np.full((SIZE, SIZE), -30.0)
     table[:, EOS] = 0
     for path in paths:
-        for token, following in zip(path, path[1:]):
+        for token, following in pairwise(path):
             table[token] = -30
             table[token, following] = 0
     return table

@@ -1,5 +1,8 @@
 """Stopping, limits, streaming and sampling, on a model whose distribution each test writes."""
 
+from dataclasses import dataclass
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -126,13 +129,45 @@ def test_chat_uses_the_template_and_its_extras(engine):
     assert "".join(engine.stream(messages, **extras)) == "cd"
 
 
+def test_token_ids_may_be_arrays(engine):
+    follow(engine, path_table([1, 4, 5]))
+    forms = jnp.array([1, 4]), np.array([[1, 4]]), list(jnp.array([1, 4])), [[1, np.int8(4)]]
+    for prompts in forms:
+        [answer] = engine.generate(prompts)
+        assert (answer.prompt_token_ids, answer.token_ids) == ([1, 4], [5, EOS])
+
+
+def test_a_fixed_budget_reads_prompts_with_one_program(engine):
+    follow(engine, path_table([1, 2, 3, 4, 1]))
+    engine.generate([[1], [2]], max_new_tokens=3)
+    answers = engine.generate([[1], [2] * 200], max_new_tokens=3)
+    assert [answer.stats.compile_seconds for answer in answers] == [0, 0]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Decorated(specjax.SpeculativeProposer):
+    drafts: jax.Array
+
+    def get_spec_proposals(self, state, context, budget):
+        return specjax.SpeculativeProposals(self.drafts[None]), state
+
+
+@pytest.mark.parametrize(("drafts", "steps"), [([2, 2], [3]), ([], [1, 1, 1])])
+def test_a_proposer_may_be_a_dataclass_and_may_propose_nothing(folder, drafts, steps):
+    drafter = Decorated(jnp.array(drafts, jnp.int32))
+    engine = specjax.load(folder, drafter, draft_tokens=2, max_length=64.0)
+    follow(engine, constant_table([0.1, 0.1, 0.8]))
+    assert engine.generate([[1]], max_new_tokens=4)[0].stats.accepted_lengths == steps
+
+
 def test_statistics(engine):
     say(engine, "abcdefghijklmnop")
     [answer] = engine.generate(">")
     stats = answer.stats
     assert stats.accepted_lengths == ([12, 4] if engine.perfect else [1] * 16)
     assert stats.tokens_per_step == 16 / stats.steps
-    assert stats.acceptance_by_position == ([1] * 3 + [0.5] * 8 if engine.perfect else [])
+    assert stats.acceptance_by_position == ([1] * 3 + [0.5] * 8 if engine.perfect else [0, 0])
     assert stats.tokens_per_second == 16 / stats.decode_seconds
     assert sum(answer.from_draft) == 16 - stats.steps
 
@@ -203,6 +238,8 @@ def test_non_finite_logits_raise_and_the_engine_goes_on(engine):
         ([[1]], {"temperature": -1}, "temperature"),
         ([[1]], {"params": [SamplingParams()] * 2}, "2 entries for 1 prompts"),
         ([[1]], {"params": {"seed": 1}}, "params is"),
+        ([[1]], {"chat_template_kwargs": "{}"}, "chat_template_kwargs is '{}'"),
+        ([[1]], {"chat_template_kwargs": {"messages": []}}, "holds 'messages'"),
     ],
 )
 def test_bad_input_is_refused(engine, prompts, sampling, message):

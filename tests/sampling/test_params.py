@@ -51,6 +51,14 @@ def test_bad_values_are_refused_by_name(name):
         ({"xyz": 1}, "Unknown sampling setting 'xyz'. Use max_new_tokens"),
         ({"min_new_tokens": 3, "max_new_tokens": 2}, "at most max_new_tokens"),
         ({"logit_bias": dict.fromkeys(range(100), -math.inf)}, "bans every token"),
+        (
+            {
+                "logit_bias": dict.fromkeys(range(99), -math.inf),
+                "stop_token_ids": [99],
+                "min_new_tokens": 1,
+            },
+            "all that min_new_tokens allows",
+        ),
         ({"config": {"top_p": 7}}, "generation_config.json: top_p"),
     ],
 )
