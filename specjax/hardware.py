@@ -1,11 +1,19 @@
-"""Which kind of device a computation is being traced for."""
+"""Which kind of device a computation is being traced for, and what its kernels share."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh
+from jax.typing import DTypeLike
 
 Hardware = Literal["cpu", "hopper", "gpu", "tpu"]
+
+AnyArray: TypeAlias = Any
+"""An array that crosses between host and device: NumPy's on one side, JAX's on the other."""
+
+HOPPER_MULTIPROCESSORS = 132
+HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
 
 
 def hardware(mesh: Mesh | AbstractMesh | None = None) -> Hardware:
@@ -35,3 +43,12 @@ def compiler_options() -> dict[str, Any]:
         # What XLA runs between the kernels is too small to be worth waking its threads for.
         return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     return {}
+
+
+def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
+    """Keeps accelerators from rounding float32 operands to fewer bits."""
+    return jax.lax.Precision.HIGHEST if np.dtype(dtype) == np.float32 else None
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple

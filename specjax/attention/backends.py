@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from specjax.hardware import Hardware, hardware
+from specjax.hardware import HAS_MOSAIC_GPU, Hardware, hardware
 
 KERNEL_DTYPES = {"pallas_gpu": ("bfloat16", "float16"), "pallas_tpu": ("bfloat16", "float32")}
 KERNEL_HARDWARE: dict[str, Hardware] = {"pallas_gpu": "hopper", "pallas_tpu": "tpu"}
@@ -24,7 +24,7 @@ def kernel_objection(implementation: str, dtype: jnp.dtype, head_dim: int) -> st
     dtypes, needed = KERNEL_DTYPES[implementation], KERNEL_HARDWARE[implementation]
     if hardware() not in (needed, "cpu"):
         return f"it needs a {needed} device, or a CPU for the interpreter, and found a {hardware()}"
-    if implementation == "pallas_gpu" and jax.__version_info__ < (0, 11, 2):
+    if implementation == "pallas_gpu" and not HAS_MOSAIC_GPU:
         return f"it needs jax 0.11.2 or later, and found {jax.__version__}"
     if dtype.name not in dtypes:
         return f"it takes {' or '.join(dtypes)}, and found {dtype.name}"

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Int8
 
 from specjax.attention.config import check_size
 from specjax.attention.mask_program import KEY, QUERY, MaskProgram, tabulate
-from specjax.attention.masks import MaskMod
+from specjax.attention.masks import MaskMod, check_coverage
+from specjax.hardware import round_up
 
 EMPTY, PARTIAL, FULL = range(3)
 _GLYPHS = ("· ", "░░", "██")
@@ -100,6 +101,7 @@ def create_block_mask(
     shape = (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN)
     for name, size in zip(("B", "H", "Q_LEN", "KV_LEN", "block_size"), (*shape, block_size)):
         check_size(name, size)
+    check_coverage(mask_mod, shape[0], Q_LEN)
     program = MaskProgram.trace(mask_mod)
     return BlockMask(_survey(program, shape, block_size), program, shape, block_size)
 
@@ -114,7 +116,7 @@ def _survey(program: MaskProgram, shape: tuple[int, ...], block_size: int) -> Ar
     rows, heads = (jnp.arange(size, dtype=jnp.int32) for size in shape[:2])
     # The last block repeats its last index, which changes neither "some" nor "all".
     queries, keys = (
-        jnp.minimum(jnp.arange(size + -size % block_size, dtype=jnp.int32), size - 1)
+        jnp.minimum(jnp.arange(round_up(size, block_size), dtype=jnp.int32), size - 1)
         for size in shape[2:]
     )
 

@@ -18,7 +18,7 @@ from specjax.attention.query_tiles import tile_queries, tokens_per_row
 from specjax.attention.ragged import RaggedBatch, is_visible
 from specjax.attention.sharding import constrain, head_axes
 from specjax.attention.softmax import NO_PEAK, across, contract, softmax_finish, softmax_step
-from specjax.hardware import hardware
+from specjax.hardware import hardware, round_up
 
 PAGE_SIZE = 64
 _SLOTS_PER_STEP = 256
@@ -94,7 +94,7 @@ class PagedCache:
         mesh: Mesh | None,
     ) -> Self:
         """An empty cache of this back end."""
-        shape = (num_pages, page_size, kv_heads * (head_dim + -head_dim % cls.head_multiple))
+        shape = (num_pages, page_size, kv_heads * (round_up(head_dim, cls.head_multiple)))
         # XLA:CPU would convert a whole pool of 16-bit floats in order to update one slot.
         as_bits = hardware() == "cpu" and dtype.itemsize == 2
         spec = P(None, None, head_axes(mesh, kv_heads))

@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 from specjax.attention import cpu_kernels
 from specjax.attention.cache import PagedCache
 from specjax.attention.ragged import RaggedBatch
-from specjax.cpu import LANES, PANEL, WORD_TYPES, round_up
+from specjax.cpu import LANES, PANEL, WORD_TYPES
 from specjax.cpu.launch import Absent, Kernel, Updated, launch
 from specjax.cpu.tiles import TILE_ROWS, staged_dtype
 from specjax.cpu.vectors import LOG2_E
+from specjax.hardware import round_up
 
 
 @dataclass(frozen=True)

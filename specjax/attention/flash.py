@@ -109,8 +109,10 @@ def _check_inputs(q: Array, k: Array, v: Array, config: Any, dropout_key: Array 
         )
     if not isinstance(config, FlashAttentionConfig):
         raise ValueError(f"config is {config!r}; use a FlashAttentionConfig or None.")
-    if config.dropout and dropout_key is None:
-        raise ValueError(f"config.dropout is {config.dropout}, so pass a dropout_key.")
+    if config.dropout and not hasattr(dropout_key, "dtype"):
+        raise ValueError(
+            f"config.dropout is {config.dropout}, so pass a dropout_key from jax.random.key."
+        )
 
 
 def _checked_mask(mask: BlockMask | MaskMod | None, shape: tuple[int, ...]) -> BlockMask | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, new_jaxpr_eqn
 from jaxtyping import Array
 
 from specjax.attention.masks import MaskMod
@@ -46,10 +46,16 @@ class MaskProgram:
                 f"The mask is a {type(mask_mod).__name__}; use a function of (b, h, q, kv)."
             )
         # Inlines inner jits, whose constants would otherwise be hidden from the text.
-        with jax.disable_jit():
-            traced = jax.make_jaxpr(lambda *indices: mask_mod(*indices))(
-                *[jax.ShapeDtypeStruct((), jnp.int32)] * 4
-            )
+        try:
+            with jax.disable_jit():
+                traced = jax.make_jaxpr(lambda *indices: mask_mod(*indices))(
+                    *[jax.ShapeDtypeStruct((), jnp.int32)] * 4
+                )
+        except TypeError as error:
+            raise ValueError(
+                "mask_mod cannot be traced; take (b, h, q, kv), use & and | for `and` and `or`, "
+                f"and index JAX arrays only: {str(error).partition(chr(10))[0]}"
+            ) from error
         if [(out.shape, out.dtype) for out in traced.out_avals] != [((), bool)]:
             raise ValueError(f"mask_mod returns {traced.out_avals}; it must return one boolean.")
         arrays = tuple(jnp.asarray(array) for array in traced.consts)
@@ -100,7 +106,13 @@ class MaskProgram:
         return rule, {name: table_of(var) for name, var in named.items()}
 
     def _value(self, var: Any, indices: Sequence[Array]) -> Array:
-        [value] = jax.core.eval_jaxpr(self.code.jaxpr.replace(outvars=[var]), self.arrays, *indices)
+        # Made anew, since an equation restores the mesh of its trace, even inside a shard_map.
+        eqns = [
+            new_jaxpr_eqn(eqn.invars, eqn.outvars, eqn.primitive, eqn.params, eqn.effects)
+            for eqn in self.code.jaxpr.eqns
+        ]
+        jaxpr = self.code.jaxpr.replace(eqns=eqns, outvars=[var])
+        [value] = jax.core.eval_jaxpr(jaxpr, self.arrays, *indices)
         return jnp.asarray(value)
 
     def _dependencies(self) -> dict[Var, frozenset[int]]:

@@ -3,15 +3,39 @@
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from specjax.attention.config import check_size
 
 MaskMod = Callable[[Array, Array, Array, Array], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class _Indexing:
+    """A mask function that looks rows and queries up in arrays, whose shapes it knows by name."""
+
+    function: MaskMod
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+
+    def __call__(self, b: Array, h: Array, q: Array, kv: Array) -> Array:
+        return self.function(b, h, q, kv)
+
+
+def check_coverage(mask_mod: MaskMod, rows: int, queries: int) -> None:
+    """Refuses a shipped mask whose arrays are too small, since look-ups past their end clamp."""
+    for name, (own_rows, length) in getattr(mask_mod, "shapes", ()):
+        if 1 < own_rows < rows or length < queries:
+            raise ValueError(
+                f"{name} has shape {(own_rows, length)}, but there are {rows} rows of {queries} "
+                "queries; give one entry for each."
+            )
 
 
 def causal_mask(b: Array, h: Array, q_index: Array, kv_index: Array) -> Array:
@@ -32,9 +56,10 @@ def document_mask(document_ids: ArrayLike) -> MaskMod:
     ids = _integer_rows("document_ids", document_ids)
 
     def same_document(b: Array, h: Array, q: Array, kv: Array) -> Array:
-        return (_at(ids, b, q) == _at(ids, b, kv)) & (_at(ids, b, q) >= 0)
+        key_document = jnp.where(kv < ids.shape[1], _at(ids, b, kv), -1)
+        return (_at(ids, b, q) == key_document) & (_at(ids, b, q) >= 0)
 
-    return same_document
+    return _Indexing(same_document, (("document_ids", ids.shape),))
 
 
 def tree_mask(parents: ArrayLike, prefix_length: ArrayLike = 0) -> MaskMod:
@@ -44,7 +69,10 @@ def tree_mask(parents: ArrayLike, prefix_length: ArrayLike = 0) -> MaskMod:
         parents: `[B, N]` or `[N]`: each node's parent, an earlier node, or -1 for none.
         prefix_length: A scalar or `[B]`. Node j is key `prefix_length + j`.
     """
-    first, size = _subtrees(_integer_rows("parents", parents))
+    nodes = _integer_rows("parents", parents)
+    if not isinstance(nodes, Tracer) and (np.asarray(nodes) >= np.arange(nodes.shape[1])).any():
+        raise ValueError(f"parents is {parents!r:.80}; each must be an earlier node, or -1.")
+    first, size = _subtrees(nodes)
     prefixes = jnp.asarray(prefix_length, jnp.int32).reshape(-1, 1)
 
     def on_path(b: Array, h: Array, q: Array, kv: Array) -> Array:
@@ -53,7 +81,7 @@ def tree_mask(parents: ArrayLike, prefix_length: ArrayLike = 0) -> MaskMod:
         start, rank = _at(first, b, node), _at(first, b, q)
         return (node < 0) | ((start <= rank) & (rank < start + subtree))
 
-    return on_path
+    return _Indexing(on_path, (("parents", size.shape),))
 
 
 def and_masks(*mask_mods: MaskMod) -> MaskMod:
@@ -69,7 +97,10 @@ def or_masks(*mask_mods: MaskMod) -> MaskMod:
 def _combine(join: Callable[[Array, Array], Array], mask_mods: tuple[MaskMod, ...]) -> MaskMod:
     if not mask_mods or not all(map(callable, mask_mods)):
         raise ValueError(f"Found {mask_mods!r}; pass one or more functions of (b, h, q, kv).")
-    return lambda *indices: functools.reduce(join, (mod(*indices) for mod in mask_mods))
+    return _Indexing(
+        lambda *indices: functools.reduce(join, (mod(*indices) for mod in mask_mods)),
+        tuple(shape for mod in mask_mods for shape in getattr(mod, "shapes", ())),
+    )
 
 
 def _integer_rows(name: str, values: ArrayLike) -> Array:

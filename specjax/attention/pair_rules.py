@@ -11,6 +11,7 @@ from specjax.attention.dropout import dropout_factor
 from specjax.attention.mask_program import MaskProgram
 from specjax.attention.pattern import Pattern, Schedule, Settings, pad_axis
 from specjax.attention.softmax import NO_PEAK, score_gradient, softmax_weights
+from specjax.hardware import round_up
 
 # Values per query, per key or per pair, each as `[B or 1, H or 1, rows or 1, columns or 1]`.
 Tables = dict[str, Array]
@@ -62,8 +63,8 @@ def prepare(
     """
     settings = pattern.settings
     block_m, block_n = shape[::-1] if transposed else shape
-    queries = jnp.arange(settings.q_len + -settings.q_len % block_m, dtype=jnp.int32)
-    keys = jnp.arange(settings.kv_len + -settings.kv_len % block_n, dtype=jnp.int32)
+    queries = jnp.arange(round_up(settings.q_len, block_m), dtype=jnp.int32)
+    keys = jnp.arange(round_up(settings.kv_len, block_n), dtype=jnp.int32)
     blocks = pattern.blocks(block_m, block_n)
     schedule = Schedule.of(blocks.swapaxes(2, 3) if transposed else blocks)
 

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from specjax.hardware import precision_for
+
 LOG2_E = math.log2(math.e)
 # The first peak. It is finite, so that a row of masked (-inf) scores never computes inf - inf.
 NO_PEAK = -1e30
@@ -54,11 +56,6 @@ def score_gradient(
     if weights is probs:  # One multiplication less.
         return probs * (d_weights * scale - delta)
     return weights * (d_weights * scale) - probs * delta
-
-
-def precision_for(dtype: jnp.dtype) -> lax.Precision | None:
-    """Keeps accelerators from rounding float32 operands to fewer bits."""
-    return lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
 def contract(spec: str, a: Array, b: Array) -> Array:

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which then takes the place of `path` whole or not at all."""
+    partial = path.with_name(f"{path.name}.partial")
+    yield partial
+    partial.replace(path)
+
+
 class Checkpoint:
     """A hub name, a folder, or the path of a config file.
 
@@ -98,16 +107,18 @@ class Checkpoint:
         if self.on_hub and absent:
             _fetch_unless_known_absent(self.name, absent, revision=self.folder.name)
 
-    @cached_property
-    def tensors(self) -> Mapping[str, np.ndarray]:
-        """The tensors by name, each mapped from its file when it is asked for."""
-        if self.config.get("quantization_config"):
-            quantization = self.config["quantization_config"]
+    def refuse_quantized(self) -> None:
+        if quantization := self.config.get("quantization_config"):
             method = quantization.get("quant_method") if isinstance(quantization, dict) else None
             raise ValueError(
                 f"{self.name} is already quantized (quantization_config: {method or quantization});"
                 " load the unquantized checkpoint, with quantize='int8' if memory is short"
             )
+
+    @cached_property
+    def tensors(self) -> Mapping[str, np.ndarray]:
+        """The tensors by name, each mapped from its file when it is asked for."""
+        self.refuse_quantized()
         if not (self.folder / WEIGHTS_INDEX).exists():
             self.fetch(WEIGHTS)
         if (self.folder / WEIGHTS).exists():

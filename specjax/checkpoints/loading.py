@@ -15,6 +15,7 @@ from specjax import models
 from specjax.checkpoints.files import GENERATION_CONFIG, Checkpoint
 from specjax.checkpoints.layouts import SeparateTensors
 from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.linear.weights import check_quantize
 from specjax.models import Decoder, ModelConfig, ModelInfo, Placement
 from specjax.models.decoder import EMBEDDING, HEAD
 from specjax.models.fields import MAX_LAYERS, Fields
@@ -46,6 +47,8 @@ def load_model(
     """
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
     config = _read_config(checkpoint)
+    if not random_weights:
+        checkpoint.refuse_quantized()
     placement = _placement(checkpoint, dtype, quantize, mesh, has_tensors=not random_weights)
     # Before any weights are downloaded.
     check_fit(Decoder(config, placement), placement, checkpoint.name)
@@ -147,8 +150,7 @@ def parse_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
 def _placement(
     checkpoint: Checkpoint, dtype: Any, quantize: str | None, mesh: Mesh | None, has_tensors: bool
 ) -> Placement:
-    if quantize not in (None, "int8"):
-        raise ValueError(f"quantize is {quantize!r}; use None or 'int8'")
+    check_quantize(quantize)
     if dtype is not None:
         return Placement(parse_dtype(dtype), quantize, auto_mesh(mesh))
     own = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")

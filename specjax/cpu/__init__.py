@@ -22,7 +22,3 @@ def has_kernels(dtype: DTypeLike) -> bool:
     """Whether the kernels run on this host with activations of `dtype`."""
     host_fits = os.name == "posix" and sys.byteorder == "little"
     return host_fits and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple

@@ -1,6 +1,6 @@
 """The step, and the engine that batches requests through it."""
 
-from specjax.decoding.bench import BenchResult, bench
+from specjax.decoding.benchmark import BenchResult, bench
 from specjax.decoding.completion import Completion, Stats
 from specjax.decoding.engine import Engine
 from specjax.decoding.loading import load

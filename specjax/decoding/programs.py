@@ -91,7 +91,10 @@ def _restore_empty(tree: Any) -> Any:
 
 def step_program(shape: StepShape, verifier: str | None, mesh: Mesh | None) -> Program:
     def steps(target: Decoder, drafter: Any, state: State, inputs: Any) -> tuple[State, Outcome]:
-        return run_steps(shape, verifier, target, drafter, state, *inputs, replica_axes(mesh))
+        rows, controls = inputs
+        return run_steps(
+            shape, verifier, target, drafter, state, rows, controls, replica_axes(mesh)
+        )
 
     return steps
 
@@ -133,7 +136,7 @@ def jit_program(program: Program, structure: Any, state: State | None, mesh: Mes
         target, drafter = structure.unflatten(weights)
         return across_replicas(program, mesh)(target, drafter, state, inputs)
 
-    placement = {}
+    placement: dict[str, Any] = {}
     if mesh is not None:
         everywhere, as_now = NamedSharding(mesh, P()), jax.tree.map(lambda x: x.sharding, state)
         placement = {

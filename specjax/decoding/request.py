@@ -70,7 +70,7 @@ class Request:
 
     def take_verdict(self, verdicts: Verdict, step: int, row: int) -> None:
         """Appends the tokens of one step, up to a stop string."""
-        self._require_finite(verdicts.finite[step, row])
+        self._require_finite(bool(verdicts.finite[step, row]))
         count, before = int(verdicts.counts[step, row]), len(self.tokens)
         for i, token in enumerate(verdicts.token_ids[step, row, :count].tolist()):
             self.from_draft.append(i < count - 1)
@@ -79,7 +79,7 @@ class Request:
                 self.logprobs.append(float(verdicts.logprobs[at]))
                 best = zip(verdicts.top_ids[at][:k].tolist(), verdicts.top_logprobs[at].tolist())
                 self.top_logprobs.append(dict(best))
-            self._append(token, is_stop=i == count - 1 and verdicts.stopped[step, row])
+            self._append(token, is_stop=i == count - 1 and bool(verdicts.stopped[step, row]))
             if self.finish_reason:
                 break
         if count:
@@ -117,7 +117,7 @@ class Request:
 
     def _append(self, token: int, *, is_stop: bool) -> None:
         self.tokens.append(token)
-        may_stop = len(self.tokens) - len(self.prompt) > self.params.min_new_tokens
+        may_stop = len(self.tokens) - len(self.prompt) > (self.params.min_new_tokens or 0)
         if is_stop:
             self.text.skip()
         elif self.text.add(token, may_stop=may_stop):

@@ -101,7 +101,7 @@ class Runner:
     def seat(self, replica: int, seat: int, page_copy: tuple[int, int]) -> None:
         """Clears a seat for a new request, and copies the page in which its reused prefix ends."""
         inputs = [(np.zeros(self.sizes.rows, bool), np.zeros((2, 1), np.int32))] * self.replicas
-        inputs[replica] = np.arange(self.sizes.rows) == seat, np.int32(page_copy).reshape(2, 1)
+        inputs[replica] = np.arange(self.sizes.rows) == seat, np.array(page_copy, np.int32)[:, None]
         self._call("seat", seat_program, inputs)
 
     def _call(self, name: Hashable, program: Program, inputs: Sequence[Any]) -> list[Any]:

@@ -19,6 +19,7 @@ def select_drafts(
     with r. So a draft's fate depends on no draft after it, as the ratio rules require.
     """
     proposals, usable = _clean(proposals, context)
+    assert proposals.values is not None
     values = jnp.where(usable, proposals.values, -jnp.inf).ravel()
     # top_k puts equal values in order, so a parent comes before its children.
     best, places = lax.top_k(values, min(len(prices), len(values)))

@@ -14,6 +14,7 @@ from specjax.decoding.scorer import PackedBatch, TargetScorer, pack, score_promp
 from specjax.decoding.selection import select_drafts
 from specjax.decoding.shapes import StepShape
 from specjax.drafters import DraftContext, SpeculativeProposer, TargetPass
+from specjax.hardware import AnyArray
 from specjax.models import Decoder
 from specjax.models.decoder import Cache
 from specjax.sampling import SamplingBatch, TokenHistory, Verdict, verify
@@ -36,15 +37,15 @@ class Rows:
 
     history: TokenHistory
     sampling: SamplingBatch
-    page_table: Int[Array, "B P"]
-    seats: Int[Array, " B"]
-    cached_lengths: Int[Array, " B"]
-    reads: Int[Array, " B"]
+    page_table: Int[AnyArray, "B P"]
+    seats: Int[AnyArray, " B"]
+    cached_lengths: Int[AnyArray, " B"]
+    reads: Int[AnyArray, " B"]
     """How many of its tokens each row reads: a chunk of its prompt, or 1 if it decodes."""
-    decoding: Bool[Array, " B"]
-    room: Int[Array, " B"]
+    decoding: Bool[AnyArray, " B"]
+    room: Int[AnyArray, " B"]
     """The greatest length from which the row's pages last for one more step."""
-    wants_prompt_logprobs: Bool[Array, " B"]
+    wants_prompt_logprobs: Bool[AnyArray, " B"]
 
 
 @register_dataclass
@@ -52,9 +53,9 @@ class Rows:
 class Controls:
     """Choices of the host that compile nothing."""
 
-    prices: Float[Array, " total_drafts"]
-    max_steps: Int[Array, ""]
-    drafting: Bool[Array, ""]
+    prices: Float[AnyArray, " total_drafts"]
+    max_steps: Int[AnyArray, ""]
+    drafting: Bool[AnyArray, ""]
 
 
 @register_dataclass
@@ -62,9 +63,9 @@ class Controls:
 class Outcome:
     """The verdicts of `steps` steps along a first axis, and the scores of the prompt chunks."""
 
-    steps: Int[Array, ""]
+    steps: Int[AnyArray, ""]
     verdicts: Verdict
-    prompt_logprobs: Float[Array, "steps T"] | None
+    prompt_logprobs: Float[AnyArray, "steps T"] | None
 
 
 def run_steps(

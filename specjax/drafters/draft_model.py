@@ -105,11 +105,8 @@ class DraftModel(SpeculativeProposer):
     ) -> tuple[SpeculativeProposals, DraftModelState]:
         model, lengths = self.model or context.target, context.history.lengths
         # The deepest node is never read, so it may lie just past the model's last position.
-        max_depth = jnp.minimum(context.max_depth, _limit(model) + 1 - lengths)
-        drafts = (context.max_drafts > 0) & (max_depth > 0)
-        context = replace(
-            context, max_depth=max_depth, max_drafts=jnp.where(drafts, context.max_drafts, 0)
-        )
+        context = context.up_to(_limit(model) + 1)
+        drafts = context.max_drafts > 0
         state = _start_requests(state, context, context.cached_lengths, drafts)
         until = jnp.where(drafts, lengths, 0)
         state, roots = _catch_up(model, state, context, until, _catch_up_size(len(lengths), budget))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey, register_dataclass, register_pytree_with_keys
 from jaxtyping import Array, Bool, Float, Int
@@ -68,6 +68,12 @@ class DraftContext:
     """The value that the batch's r-th best node must beat to be verified."""
     calibration: Calibration | None = None
     """This drafter's record so far."""
+
+    def up_to(self, positions: int, ready: Bool[Array, " B"] | bool = True) -> DraftContext:
+        """Without drafts past a drafter's own `positions`, or for rows that are not `ready`."""
+        max_depth = jnp.clip(positions - self.history.lengths, 0, self.max_depth)
+        max_drafts = jnp.where(ready & (max_depth > 0), self.max_drafts, 0)
+        return replace(self, max_drafts=max_drafts, max_depth=max_depth)
 
     def chances(self, guesses: Guesses) -> Float[Array, "B ..."]:
         """The drafter's guesses, corrected by its record."""
@@ -175,7 +181,6 @@ class _Static:
         return proposer
 
 
-@cache
 def _register(cls: type) -> None:
     with suppress(ValueError):  # It already is a pytree.
         register_pytree_with_keys(cls, _flatten, lambda static, traced: static.build(cls, traced))

@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specjax.hardware import hardware
+from specjax.hardware import hardware, precision_for
 from specjax.linear.int8 import Int8Weight
 
 
@@ -45,7 +45,7 @@ def product(x: Float[Array, "*rows in"], weight: Array | Int8Weight) -> Float[Ar
 
 def _contract(x: Array, weight: Array, dtype: DTypeLike) -> Array:
     return jnp.einsum(
-        "...k,nk->...n", x, weight, precision=_precision(x), preferred_element_type=dtype
+        "...k,nk->...n", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype
     )
 
 
@@ -76,10 +76,6 @@ def grouped_product(
         x,
         weight.swapaxes(1, 2),
         group_sizes.astype(jnp.int32),
-        precision=_precision(x),
+        precision=precision_for(x.dtype),
         preferred_element_type=jnp.float32,
     )
-
-
-def _precision(x: Array) -> jax.lax.Precision | None:
-    return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None

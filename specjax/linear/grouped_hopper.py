@@ -16,12 +16,12 @@ from specjax.attention.hopper.parts import (
     operand_buffer,
     specialize,
 )
+from specjax.hardware import HOPPER_MULTIPROCESSORS
 from specjax.linear.grouped_tiles import Tiles
 
 TILE = ROWS
 _DEPTH = 64  # Input channels per step: the width of an operand's swizzle.
 _STAGES = 4
-_MULTIPROCESSORS = 132
 
 
 def takes(dtype: jnp.dtype, outputs: int, inputs: int) -> bool:
@@ -33,7 +33,7 @@ def product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
     count, _, inputs = tiles.rows.shape
     outputs, dtype, steps = weight.shape[1], tiles.rows.dtype, inputs // _DEPTH
     # A decode step has few tiles, and needs narrow spans to occupy every multiprocessor.
-    wide = outputs % 128 == 0 and count * outputs // 128 >= 2 * _MULTIPROCESSORS
+    wide = outputs % 128 == 0 and count * outputs // 128 >= 2 * HOPPER_MULTIPROCESSORS
     span = 128 if wide else 64
 
     def body(rows: Ref, groups: Ref, live: Ref, matrices: Ref, out: Ref, *scratch: Ref) -> None:

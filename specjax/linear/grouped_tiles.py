@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.hardware import Hardware, hardware
+from specjax.hardware import HAS_MOSAIC_GPU, Hardware, hardware
 from specjax.linear import dense
 from specjax.linear.int8 import Int8Weight
 
@@ -78,7 +78,7 @@ def _pick_kernel(device: Hardware, x: Array, shape: tuple[int, ...]) -> tuple[Ke
     groups, outputs, inputs = shape
     mean_group = max(len(x) // groups, 1)
     tile = min(1 << mean_group.bit_length(), 128)
-    if device == "hopper" and jax.__version_info__ >= (0, 11, 2):
+    if device == "hopper" and HAS_MOSAIC_GPU:
         from specjax.linear import grouped_hopper
 
         if grouped_hopper.takes(x.dtype, outputs, inputs):

@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
+from specjax.hardware import precision_for
 from specjax.linear.grouped_tiles import Tiles
 
 MIN_TILE = 16
@@ -30,7 +31,7 @@ def product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
     block = max(
         size for size in range(_LANES, min(widest, 2048) + 1, _LANES) if outputs % size == 0
     )
-    precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+    precision = precision_for(dtype)
 
     def body(_: Any, rows_ref: Any, weight_ref: Any, out_ref: Any) -> None:
         out_ref[...] = jax.lax.dot_general(

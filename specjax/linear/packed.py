@@ -10,8 +10,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from specjax.cpu import CHUNK, LANES, PANEL, WORD_TYPES, round_up
+from specjax.cpu import CHUNK, LANES, PANEL, WORD_TYPES
 from specjax.cpu.memory import empty_on_huge_pages
+from specjax.hardware import round_up
 from specjax.linear.dense import Norm
 from specjax.linear.int8 import Int8Weight
 

@@ -48,13 +48,12 @@ def grouped_matmul(
     group_sizes: Int[Array, " groups"],
     *,
     gated: bool = False,
-    out_dtype: DTypeLike | None = None,
 ) -> Float[Array, "rows out"]:
     """Multiplies rows, sorted by group, with their group's matrix of `weight[groups, out, in]`.
 
     Rows past the last group give zeros. `gated` is as in `gated_matmul`.
     """
-    return _product(x, weight, out_dtype, group_sizes=group_sizes, gated=gated)
+    return _product(x, weight, None, group_sizes=group_sizes, gated=gated)
 
 
 class _Operands(NamedTuple):

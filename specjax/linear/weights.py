@@ -17,6 +17,11 @@ from specjax.linear.packed import PackedWeight, pack, unpack, unpack_rows
 Weight: TypeAlias = jax.Array | Int8Weight | PackedWeight
 
 
+def check_quantize(quantize: str | None) -> None:
+    if quantize not in (None, "int8"):
+        raise ValueError(f"quantize is {quantize!r}; use None or 'int8'")
+
+
 def prepare_weight(
     array: Array | np.ndarray,
     *,
@@ -25,8 +30,7 @@ def prepare_weight(
     sharding: Sharding | None = None,
 ) -> Weight:
     """Puts `array[..., out, in]` on its devices, in the form that they multiply fastest."""
-    if quantize not in (None, "int8"):
-        raise ValueError(f"quantize is {quantize!r}; use None or 'int8'")
+    check_quantize(quantize)
     if _is_one_cpu(sharding) and has_kernels(dtype):
         plain = _quantize(array, np.dtype(dtype)) if quantize else _cast(array, dtype)
         return jax.device_put(pack(plain), _replicated(sharding), may_alias=True)

@@ -1,6 +1,6 @@
 """The decoder: whole sequences for scoring and training, and flat tokens over a paged cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -94,12 +94,13 @@ class DecoderLayer(nnx.Module):
         shared_kv: tuple[Heads, ...] = (),
         mesh: Mesh | None = None,
     ) -> tuple[Float[Array, "B T hidden"], tuple[Heads, ...]]:
-        """Whole sequences under a `BlockMask`. Also gives the K and V that it attended to."""
+        """Whole sequences, causal without a mask. Also gives the K and V that it attended to."""
         if self.owns_kv:
             q, k, v = self.self_attn.project(x, angles, norm=self.input_layernorm)
         else:
             q, (k, v) = self.self_attn.query(x, angles, norm=self.input_layernorm), shared_kv
-        attended = attention.flash_attention(q, k, v, mask=mask, mesh=mesh)
+        config = attention.FlashAttentionConfig(is_causal=mask is None)
+        attended = attention.flash_attention(q, k, v, config, mask=mask, mesh=mesh)
         return shard_rows(self.finish(x, attended, mesh), mesh), (k, v)
 
 
@@ -233,8 +234,8 @@ class Decoder(nnx.Module):
 
     def _checked_taps(self, taps: Sequence[int]) -> tuple[int, ...]:
         last = self.config.num_layers
-        if any(tap not in range(last + 1) for tap in taps):
-            raise ValueError(f"taps is {taps!r}; each must be an integer from 0 to {last}")
+        if not isinstance(taps, Iterable) or any(tap not in range(last + 1) for tap in taps):
+            raise ValueError(f"taps is {taps!r}; pass a tuple of integers from 0 to {last}")
         return tuple(map(int, taps))
 
     def _checked_ids(self, token_ids: Any) -> Any:
@@ -266,6 +267,8 @@ def _logits(head: Linear, normed: Array, mesh: Mesh | None) -> Array:
 
 
 def _block_mask(window: int | None, documents: Array | None, rows: int, length: int) -> Any:
+    if window is None and documents is None:
+        return None  # cuDNN takes causal attention, but no mask.
     rule = attention.causal_mask if window is None else attention.sliding_window_mask(window)
     if documents is None:
         return attention.create_block_mask(rule, None, None, length, length)

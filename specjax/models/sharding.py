@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from specjax.attention.sharding import MODEL_AXIS_NAMES, constrain, head_axes, row_axes
+from specjax.hardware import hardware
 
 Axes = tuple[str, ...]
 
@@ -51,7 +53,7 @@ def create_mesh(sizes: Mapping[str, int] | None) -> Mesh | None:
     """A mesh from axis sizes. Without any, several hosts share the rows and one host has none."""
     devices = jax.device_count()
     if not sizes:
-        return jax.make_mesh((devices,), ("data",)) if jax.process_count() > 1 else None
+        return create_mesh({"data": -1}) if jax.process_count() > 1 else None
     known = math.prod(size for size in sizes.values() if size > 0)
     shape = [devices // known if size == -1 else size for size in sizes.values()]
     if min(shape) < 1 or math.prod(shape) > devices:
@@ -59,7 +61,12 @@ def create_mesh(sizes: Mapping[str, int] | None) -> Mesh | None:
             f"mesh is {dict(sizes)}, and there are {devices} devices; give positive sizes whose "
             "product is at most that, and -1 for at most one axis that takes the rest"
         )
-    return jax.make_mesh(tuple(shape), tuple(sizes))
+    if jax.process_count() > 1 and math.prod(shape) < devices:
+        raise ValueError(f"mesh is {dict(sizes)}; across hosts it must use all {devices} devices")
+    if hardware() == "tpu":
+        return jax.make_mesh(tuple(shape), tuple(sizes))
+    # `make_mesh` refuses GPUs of several machines.
+    return Mesh(np.reshape(jax.devices()[: math.prod(shape)], shape), tuple(sizes))
 
 
 def auto_mesh(mesh: Mesh | None) -> Mesh | None:

@@ -173,14 +173,14 @@ def random_weights(
     return fill_weights(blueprint, read, placement, progress)
 
 
-def initial_weights(blueprint: Module, key: jax.Array, std: float = 0.02) -> Module:
+def initial_weights(blueprint: Module, key: jax.Array) -> Module:
     """Plain float32 weights to start training from. Traceable."""
     specs = weight_specs(blueprint)
     keys = dict(zip(specs, jax.random.split(key, len(specs))))
 
     def draw(spec: WeightSpec) -> jax.Array:
         if spec.init == "normal":
-            return std * jax.random.normal(keys[spec], spec.shape, jnp.float32)
+            return 0.02 * jax.random.normal(keys[spec], spec.shape, jnp.float32)
         return jnp.full(spec.shape, spec.init == "ones", jnp.float32)
 
     return map_specs(draw, blueprint)

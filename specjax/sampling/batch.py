@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.hardware import AnyArray
 from specjax.sampling.hashing import Stream, fold
 from specjax.sampling.params import SamplingParams
 from specjax.structures import PAD
@@ -25,9 +26,9 @@ TOP_WIDTH = 20
 class TokenHistory:
     """Each row's prompt and committed output. Whatever lies past `lengths` is ignored."""
 
-    tokens: Int[Array, "batch length"]
-    lengths: Int[Array, " batch"]
-    prompt_lengths: Int[Array, " batch"]
+    tokens: Int[AnyArray, "batch length"]
+    lengths: Int[AnyArray, " batch"]
+    prompt_lengths: Int[AnyArray, " batch"]
 
 
 @register_dataclass

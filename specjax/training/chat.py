@@ -22,7 +22,7 @@ def chat_document(
     """
 
     def render(conversation: Sequence[Mapping[str, Any]]) -> str:
-        return tokenizer.render_chat(conversation, add_generation_prompt=False, **extras)
+        return tokenizer.render_chat(conversation, **{**extras, "add_generation_prompt": False})
 
     text = render(messages)
     try:

@@ -11,6 +11,8 @@ import pydantic
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from specjax.drafters.learned.config import KINDS, check_options
+
 MAX_CONFIG_BYTES = 2**20
 
 LossName = Literal["kl_div", "rkl", "jsd", "ce", "tv", "nla", "lk_hybrid"]
@@ -78,7 +80,7 @@ class Section(pydantic.BaseModel):
 class DrafterSettings(Section, extra="allow"):
     """A new drafter of some `kind`, with that kind's options, or a published one to go on from."""
 
-    kind: Literal["eagle3", "multi_layer_eagle", "dflash", "dspark", "dflash2"] | None = None
+    kind: str | None = None
     start_from: ModelName | None = None
 
     @property
@@ -89,11 +91,13 @@ class DrafterSettings(Section, extra="allow"):
     def _check_source(self) -> "DrafterSettings":
         if self.kind is None and self.start_from is None:
             raise ValueError(
-                "needs `kind` (eagle3, multi_layer_eagle, dflash, dspark or dflash2) or "
-                f"`start_from`, found only {list(self.options)}"
+                f"needs `kind` ({', '.join(KINDS)}) or `start_from`, "
+                f"found only {list(self.options)}"
             )
         if self.start_from and self.options:
             raise ValueError(f"`start_from` fixes the drafter's shape; remove {list(self.options)}")
+        if self.kind is not None:
+            check_options(self.kind, self.options)
         return self
 
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.training.config import LossName
+
 
 class Comparison:
     """Draft logits against the teacher's, whose leading axes broadcast to theirs."""
@@ -39,7 +41,7 @@ class Comparison:
         """The chance that a sampled draft is accepted."""
         return jnp.minimum(self.p, self.q).sum(axis=-1)
 
-    def loss(self, terms: Mapping[str, float]) -> Float[Array, "..."]:
+    def loss(self, terms: Mapping[LossName, float]) -> Float[Array, "..."]:
         """A weighted sum of the losses in `LOSSES`."""
         return sum((weight * LOSSES[name](self) for name, weight in terms.items()), jnp.zeros(()))
 

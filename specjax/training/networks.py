@@ -31,13 +31,16 @@ def plan_network(config: TrainConfig, target: Decoder) -> Callable[[Corpus], Dra
                 f"drafter.kind is {settings.kind}, but {settings.start_from} is "
                 f"{network.config.kind}; leave the key out"
             )
+        _check_trained_whole(config, network.config)
         return lambda corpus: network
+    assert settings.kind is not None
     options = settings.options
     tokenizer = target.info.tokenizer
     mask_token = tokenizer and tokenizer.special_token_id("mask_token")
     if settings.kind in BLOCK_KINDS and mask_token is not None:
         options.setdefault("mask_token_id", mask_token)
     drafter = DrafterConfig.for_target(target.config, settings.kind, **options)
+    _check_trained_whole(config, drafter)
 
     def create(corpus: Corpus) -> DraftNetwork:
         size, full_size = drafter.draft_vocab_size, target.config.vocab_size
@@ -45,6 +48,15 @@ def plan_network(config: TrainConfig, target: Decoder) -> Callable[[Corpus], Dra
         return new_network(drafter, target, config.seed, ids)
 
     return create
+
+
+def _check_trained_whole(config: TrainConfig, drafter: DrafterConfig) -> None:
+    steps, modules = config.loss.ttt_steps, min(drafter.depth, drafter.decoder.num_layers)
+    if drafter.kind == "multi_layer_eagle" and steps and steps < modules:
+        raise ValueError(
+            f"loss.ttt_steps is {steps}, which leaves some of the {modules} modules untrained; "
+            f"use at least {modules}"
+        )
 
 
 @functools.partial(jax.jit, static_argnums=0)

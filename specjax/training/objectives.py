@@ -15,7 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.learned import BLOCK_KINDS, Documents, DrafterConfig
-from specjax.hardware import hardware
+from specjax.hardware import AnyArray, hardware
 from specjax.sampling import top_candidates
 from specjax.training import metrics
 from specjax.training.chunks import chunked_sum, take_rows
@@ -33,8 +33,8 @@ _CHUNK_WEIGHTS = nnx.All(
 class Slots(NamedTuple):
     """The drafts that count."""
 
-    mask: Bool[Array | np.ndarray, "*batch rows slots"]
-    anchors: Int[Array | np.ndarray, "*batch rows"] | None = None
+    mask: Bool[AnyArray, "*batch rows slots"]
+    anchors: Int[AnyArray, "*batch rows"] | None = None
 
 
 class Batch(NamedTuple):
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
     packed: Packed
     slots: Slots
-    totals: Float[Array | np.ndarray, " slots"]
+    totals: Float[AnyArray, " slots"]
     """How many drafts count at each slot, over all passes of the update."""
 
 
@@ -127,6 +127,7 @@ class AnchoredBlocks(Objective):
         self, network: Any, teacher: Teacher, batch: Batch, states: TargetStates
     ) -> tuple[Float[Array, ""], metrics.Metrics]:
         (mask, anchors), first = batch.slots, self.drafter.first_draft_slot
+        assert anchors is not None
         hidden = network.draft_blocks(teacher.model, _documents(batch, states), anchors)
         previous = network.previous_tokens(batch.packed.token_ids, anchors)
         markov = network.markov_features(hidden, previous) if self.drafter.markov_rank else None
@@ -134,7 +135,7 @@ class AnchoredBlocks(Objective):
         last = take_rows(states.last, anchors[..., None] + jnp.arange(mask.shape[-1]))
         scale = 1 / (batch.totals.sum() + 1e-5)
 
-        graph, chunk_weights, others = nnx.split(network, _CHUNK_WEIGHTS, ...)
+        graph, chunk_weights, others = nnx.split(network, _CHUNK_WEIGHTS, ...)  # type: ignore[misc]
         others, head = jax.lax.stop_gradient((others, _draft_head(network, teacher)))
 
         def chunk_loss(weights: nnx.State, rows: Any, labels: Any) -> tuple[Array, Any]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from specjax.hardware import AnyArray, round_up
 from specjax.training.store import Document, TokenStore
 
 MAX_HELD_OUT = 256
@@ -17,10 +18,10 @@ MAX_HELD_OUT = 256
 class Packed(NamedTuple):
     """Documents side by side. Padding has document id -1."""
 
-    token_ids: Int[np.ndarray, "*batch tokens"]
-    positions: Int[np.ndarray, "*batch tokens"]
-    document_ids: Int[np.ndarray, "*batch tokens"]
-    loss_mask: Bool[np.ndarray, "*batch tokens"]
+    token_ids: Int[AnyArray, "*batch tokens"]
+    positions: Int[AnyArray, "*batch tokens"]
+    document_ids: Int[AnyArray, "*batch tokens"]
+    loss_mask: Bool[AnyArray, "*batch tokens"]
 
 
 class Source(NamedTuple):
@@ -37,9 +38,8 @@ Pack = tuple[tuple[int, int], ...]
 
 
 def pack(documents: Sequence[Document], length: int) -> Packed:
-    packed = Packed(
-        *(np.full(length, fill, np.int32) for fill in (0, 0, -1)), np.zeros(length, bool)
-    )
+    zeros = np.zeros(length, np.int32)
+    packed = Packed(zeros, zeros.copy(), zeros - 1, zeros.astype(bool))
     start = 0
     for index, (token_ids, loss_mask) in enumerate(documents):
         span = slice(start, start + len(token_ids))
@@ -85,7 +85,9 @@ class Corpus:
         self.sources = [source for source in sources if len(source.store)]
         self.seed = seed
         # A handful of short documents need not pay for a long sequence.
-        self.length = min(length, _round_up(max(s.store.lengths.sum() for s in self.sources), 64))
+        self.length = min(
+            length, round_up(max(int(s.store.lengths.sum()) for s in self.sources), 64)
+        )
         self.packs: list[list[Pack]] = []
         self.held_out: list[tuple[int, int]] = []
         for number, (store, _, copies) in enumerate(self.sources):
@@ -158,7 +160,3 @@ class Corpus:
             counts.append(round(total * (share / sum(self._shares[index:]))))
             total -= counts[-1]
         return counts
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-int(value) // multiple) * multiple

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from specjax.checkpoints import Checkpoint, load_model
@@ -14,14 +15,14 @@ from specjax.decoding import load
 from specjax.drafters import load_drafter
 from specjax.drafters.learned import DraftNetwork, save_network, serve_command
 from specjax.models import Decoder
-from specjax.models.sharding import axes_size, create_mesh, model_axes, use_mesh
+from specjax.models.sharding import auto_mesh, axes_size, create_mesh, model_axes, use_mesh
 from specjax.report import say
 from specjax.sampling import SamplingParams
 from specjax.training.config import TrainConfig, read_config
 from specjax.training.data import file_digest, prepare_corpus
 from specjax.training.loop import Loop
 from specjax.training.networks import plan_network
-from specjax.training.objectives import create_objective
+from specjax.training.objectives import Objective, create_objective
 from specjax.training.optimizer import create_optimizer, create_schedule
 from specjax.training.packing import Corpus
 from specjax.training.run_folder import claim, wait_for_all
@@ -61,15 +62,14 @@ def train(
     config = read_config(config)
     if config.distributed and not jax.distributed.is_initialized():
         jax.distributed.initialize()
-    mesh = mesh or create_mesh(config.mesh)
+    mesh = auto_mesh(mesh or create_mesh(config.mesh))
     digests = [file_digest(file.path) for file in config.data]
     with claim(config.output, _identity(config, digests, mesh)):
         target = _load_target(config, mesh)
-        batch_size = _batch_size(config, target)
         create_network = plan_network(config, target)
         corpus = prepare_corpus(config, digests, target)
         with use_mesh(target.mesh):
-            network, metrics = _fit(config, create_network(corpus), target, corpus, batch_size)
+            network, metrics = _fit(config, create_network(corpus), target, corpus)
             save_network(network, target, config.output)
         wait_for_all("exported")
         depth = network.config.chain_length
@@ -84,18 +84,21 @@ def train(
 
 
 def _fit(
-    config: TrainConfig, network: DraftNetwork, target: Decoder, corpus: Corpus, batch_size: int
+    config: TrainConfig, network: DraftNetwork, target: Decoder, corpus: Corpus
 ) -> tuple[DraftNetwork, dict[str, float]]:
+    batch_size = _batch_size(config, target.mesh)
     epochs = config.steps * batch_size / corpus.epoch_length
     say(f"{corpus}; {config.steps:,} steps of {batch_size} make {epochs:.3g} epochs.")
     # A host holds only its own part of the states, and one epoch has no use for them.
     reuses = jax.process_count() == 1 and config.steps * batch_size > corpus.num_packs
     schedule = create_schedule(config.optimizer, config.steps, target.config.hidden_size)
+    objective = create_objective(config.loss, network.config)
+    _check_learnable(objective, corpus)
     trainer = Trainer(
         network,
         target,
         corpus,
-        create_objective(config.loss, network.config),
+        objective,
         create_optimizer(config.optimizer, schedule, target.dtype),
         reuse_bytes=int(config.reuse_gib * 2**30) if reuses else 0,
     )
@@ -103,9 +106,21 @@ def _fit(
     return trainer.network, metrics
 
 
+def _check_learnable(objective: Objective, corpus: Corpus) -> None:
+    rng = np.random.default_rng(0)
+    sequences = (corpus.read(corpus.pack_at(index)) for index in range(corpus.epoch_length))
+    if not any(objective.choose_slots(sequence, rng).mask.any() for sequence in sequences):
+        raise ValueError(
+            "the data leaves this drafter nothing to learn; it needs answers of two or more tokens"
+        )
+
+
 def _identity(config: TrainConfig, digests: list[str], mesh: Mesh | None) -> dict[str, Any]:
     """What makes two runs the same. A data file counts by its content, wherever it lies."""
     settings = config.model_dump(mode="json", exclude=_FREE_KEYS)
+    # A run that diverged goes on with gentler updates.
+    del settings["optimizer"]["learning_rate"], settings["optimizer"]["clip"]
+    settings["batch_size"] = _batch_size(config, mesh)
     for file, digest in zip(settings["data"], digests):
         file["path"] = f"sha256:{digest}"
     if config.drafter.start_from:
@@ -123,8 +138,8 @@ def _load_target(config: TrainConfig, mesh: Mesh | None) -> Decoder:
     )
 
 
-def _batch_size(config: TrainConfig, target: Decoder) -> int:
-    replicas = replica_count(target)
+def _batch_size(config: TrainConfig, mesh: Mesh | None) -> int:
+    replicas = replica_count(mesh)
     if config.batch_size and config.batch_size % replicas:
         raise ValueError(
             f"batch_size is {config.batch_size}; it must be a multiple of the mesh's {replicas} "

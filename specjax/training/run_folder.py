@@ -13,6 +13,8 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
+from specjax.checkpoints.files import replacing
+
 FORMAT_VERSION = 1
 """Of everything in the folder but the exported drafter, which has its layout's own."""
 
@@ -140,6 +142,5 @@ class MetricsLog:
 
 
 def _replace_text(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text)
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_text(text)

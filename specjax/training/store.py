@@ -9,6 +9,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from specjax.checkpoints.files import replacing
+
 
 class Document(NamedTuple):
     """A conversation's tokens, and which of them are the assistant's."""
@@ -23,7 +25,9 @@ class TokenStore:
     def __init__(self, path: Path) -> None:
         self._offsets = np.load(_index(path))
         self.lengths = np.diff(self._offsets)
-        self._words = np.memmap(path, np.uint32, "r") if self._offsets[-1] else np.empty(0)
+        self._words: np.ndarray = (
+            np.memmap(path, np.uint32, "r") if self._offsets[-1] else np.empty(0)
+        )
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -63,9 +67,8 @@ def writing(path: Path) -> Iterator[StoreWriter]:
     with path.open("wb") as file:
         writer = StoreWriter(file)
         yield writer
-    partial = path.with_suffix(".partial.npy")
-    np.save(partial, np.asarray(writer.offsets))
-    partial.replace(_index(path))
+    with replacing(_index(path)) as partial, partial.open("wb") as index:
+        np.save(index, np.asarray(writer.offsets))
 
 
 def _index(path: Path) -> Path:

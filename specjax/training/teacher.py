@@ -1,21 +1,22 @@
 """The frozen target's part in training: its hidden states and its head."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from specjax.hardware import AnyArray
 from specjax.linear import matmul, take_rows, to_dense
 from specjax.models import Decoder
 from specjax.training.packing import Packed
 
 
 class TargetStates(NamedTuple):
-    tapped: Float[Array, "taps batch tokens hidden"]
-    last: Float[Array, "batch tokens hidden"]
+    tapped: Float[AnyArray, "taps batch tokens hidden"]
+    last: Float[AnyArray, "batch tokens hidden"]
     """After the final norm."""
 
 
@@ -55,7 +56,7 @@ class StateCache:
         self._kept: dict[Hashable, TargetStates] = {}
         self._shardings: TargetStates | None = None
 
-    def states(self, keys: list[Hashable], packed: Packed) -> TargetStates:
+    def states(self, keys: Sequence[Hashable], packed: Packed) -> TargetStates:
         """The states of a batch whose rows `keys` name."""
         if all(key in self._kept for key in keys):
             tapped, last = zip(*(self._kept[key] for key in keys))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
 from specjax.drafters.learned import DraftNetwork
@@ -101,7 +101,7 @@ class Trainer:
         optimizer: optax.GradientTransformation,
         reuse_bytes: int,
     ) -> None:
-        graph, weights, buffers = nnx.split(network, nnx.Param, ...)
+        graph, weights, buffers = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
         self._frozen = Frozen(Teacher.of(target, network.draft_token_ids), graph, buffers)
         self._corpus, self._objective = corpus, objective
         self._states = StateCache(target, network.config.taps, reuse_bytes)
@@ -135,7 +135,7 @@ class Trainer:
         self, packs: Sequence[Pack], rng: np.random.Generator
     ) -> Iterator[tuple[Batch, TargetStates]]:
         """The packs, one to each data replica at a time. Empty ones fill up the last pass."""
-        replicas = replica_count(self._frozen.teacher.model)
+        replicas = replica_count(self._frozen.teacher.model.mesh)
         packs = [*packs, *[()] * (-len(packs) % replicas)]
         sequences = [self._corpus.read(members) for members in packs]
         slots = [self._objective.choose_slots(sequence, rng) for sequence in sequences]
@@ -158,6 +158,6 @@ def _pooled(results: Sequence[Metrics]) -> Metrics:
     return jax.tree.map(lambda *pairs: np.sum(pairs, axis=0), *jax.device_get(results))
 
 
-def replica_count(target: Decoder) -> int:
+def replica_count(mesh: Mesh | None) -> int:
     """How many sequences one pass takes."""
-    return axes_size(target.mesh, data_axes(target.mesh))
+    return axes_size(mesh, data_axes(mesh))

@@ -40,9 +40,11 @@ def test_nan_reaches_just_the_tokens_that_see_it(implementation, poisoned):
 
 
 @pytest.mark.parametrize("kv_heads", [2, 1])
-def test_heads_go_over_the_model_axis_inside_a_shard_map_over_data(implementation, kv_heads):
+def test_heads_go_over_the_model_axis_inside_a_shard_map_over_data(
+    implementation, mesh_axis, kv_heads
+):
     case = PagedCase(((70, 1, 4),), "bfloat16", kv_heads=kv_heads)
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    mesh = jax.make_mesh((mesh_axis,) * 2, ("data", "model"), (AxisType.Auto,) * 2)
 
     @jax.shard_map(
         mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"}, check_vma=False
@@ -50,7 +52,7 @@ def test_heads_go_over_the_model_axis_inside_a_shard_map_over_data(implementatio
     def replica(q):
         return case.cache(implementation, mesh).attend(q, case.batch())
 
-    for out in np.split(jax.jit(replica)(np.concatenate([case.q] * 2)), 2):
+    for out in np.split(jax.jit(replica)(np.concatenate([case.q] * mesh_axis)), mesh_axis):
         case.check(out)
 
 

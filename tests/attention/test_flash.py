@@ -50,6 +50,12 @@ def test_widest_heads_and_a_mask_that_looks_up_each_heads_pairs(implementation):
     case.check(case.attention(implementation))
 
 
+def test_xlas_path_for_accelerators(monkeypatch):
+    monkeypatch.setattr("specjax.attention.xla.hardware", lambda: "gpu")
+    case = FlashCase(140, 141, "float16", 2, config=Tiled(), mask_mod=sliding_window_mask(9))
+    case.check(case.attention("xla"))
+
+
 def test_empty_blocks_are_never_read(implementation):
     """NaN there would reach the output through a weight of zero."""
     case = FlashCase(
@@ -107,9 +113,9 @@ def test_vmap_over_inputs_and_masks(implementation):
     case.check(lambda q, k, v: jax.vmap(one_row)(q, k, v, ids))
 
 
-def test_inside_a_callers_shard_map(implementation):
+def test_inside_a_callers_shard_map(implementation, mesh_axis):
     case = FlashCase(40, 40, "bfloat16", batch=2, heads=1, config=CAUSAL)
-    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+    mesh = jax.make_mesh((mesh_axis,), ("data",), (AxisType.Auto,))
     case.check(
         jax.shard_map(
             case.attention(implementation), mesh=mesh, in_specs=P("data"), out_specs=P("data")
@@ -117,13 +123,14 @@ def test_inside_a_callers_shard_map(implementation):
     )
 
 
-def test_a_mesh_keeps_each_rows_and_heads_mask_and_dropout(implementation):
+def test_a_mesh_keeps_each_rows_and_heads_mask_and_dropout(implementation, mesh_axis):
     mask = lambda b, h, q, kv: kv <= q + 5 * b + 11 * h  # noqa: E731
     config = FlashAttentionConfig(dropout=0.2)
     case = FlashCase(40, 40, "bfloat16", 2, kv_heads=2, config=config, mask_mod=mask)
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
-    out, *_ = case.check(case.attention(implementation, mesh=mesh))
-    assert out.addressable_shards[0].data.shape == (1, 40, 1, 64)
+    mesh = jax.make_mesh((mesh_axis,) * 2, ("data", "model"), (AxisType.Auto,) * 2)
+    with jax.set_mesh(mesh):
+        out, *_ = case.check(case.attention(implementation, mesh=mesh))
+    assert out.addressable_shards[0].data.shape == (2 // mesh_axis, 40, 2 // mesh_axis, 64)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

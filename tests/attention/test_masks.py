@@ -83,6 +83,10 @@ def test_arrays_behind_an_inner_jit_are_not_mistaken_for_each_other():
         assert (dense(mask_mod, 3, 3) == (ids[:, None] == ids)).all()
 
 
+def test_keys_past_the_document_ids_are_in_no_document():
+    assert dense(document_mask([0, 1]), 2, 3).ravel().tolist() == [1, 0, 0, 0, 1, 0]
+
+
 def test_building_a_mask_for_32k_tokens_holds_one_strip():
     def build(ids):
         return create_block_mask(and_masks(causal_mask, document_mask(ids)), 1, 8, 2**15, 2**15)
@@ -105,6 +109,16 @@ def test_shipped_masks_reach_the_kernels_as_vectors():
         (lambda: create_block_mask(causal_mask, None, None, 0, 4), "Q_LEN is 0"),
         (lambda: sliding_window_mask(0), "window is 0"),
         (lambda: document_mask([0.5]), "document_ids is float32"),
+        (lambda: tree_mask([1, -1]), "an earlier node"),
+        (lambda: create_block_mask(tree_mask([-1, 0]), 1, 1, 3, 3), r"parents has shape \(1, 2\)"),
+        (
+            lambda: create_block_mask(
+                and_masks(causal_mask, document_mask([[0, 0], [0, 1]])), 4, 1, 2, 2
+            ),
+            r"document_ids has shape \(2, 2\), but there are 4 rows",
+        ),
+        (lambda: create_block_mask(lambda b, h, q, kv: q and kv, 1, 1, 2, 2), "use & and"),
+        (lambda: create_block_mask(lambda q, kv: q > kv, 1, 1, 2, 2), "cannot be traced"),
         (lambda: and_masks(), "one or more functions"),
     ],
 )

@@ -51,3 +51,13 @@ def test_engine_runs_through_each_kernel(attention):
     assert answer.token_ids == expected["greedy"][1, :5].tolist()
     assert answer.stats.steps < 4
     assert engine._runner._state.cache[0].implementation == attention
+
+
+def test_speculation_is_exact_for_an_int8_target():
+    model = specjax.load_model(TARGETS / "llama", dtype="bfloat16", quantize="int8")
+    plain, drafted = (
+        specjax.load(model, draft_tokens=drafts).generate([[5, 6, 7] * 3], max_new_tokens=60)[0]
+        for drafts in (0, 6)
+    )
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.stats.steps < plain.stats.steps

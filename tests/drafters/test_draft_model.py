@@ -89,8 +89,8 @@ def test_a_smaller_vocabulary_and_a_shorter_context(tmp_path):
         assert set(beyond.stats.accepted_lengths) == {1}
     proposals = short.propose([[4, 5], prompt(31), prompt(32), prompt(33)])
     assert proposals.proposal_lens.tolist() == [3, 2, 1, 0]
-    np.testing.assert_allclose(proposals.proposal_probs[0, :, : VOCAB - 8].sum(-1), 1, atol=1e-5)
-    assert not proposals.proposal_probs[..., VOCAB - 8 :].any()
+    assert proposals.proposal_token_ids.max() < VOCAB - 8
+    assert proposals.proposal_probs is None
 
 
 def test_ids_that_the_target_lacks_are_never_proposed(tmp_path):

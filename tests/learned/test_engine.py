@@ -95,8 +95,8 @@ def test_eagle3_proposes_the_best_tokens_of_upstream(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BLOCK_CASES[:2])
-def test_dflash_proposes_the_best_tokens_of_upstream(name):
+@pytest.mark.parametrize("name", BLOCK_CASES)
+def test_block_drafters_propose_the_best_tokens_of_upstream(name):
     case = golden(name)
     expected = case.expected
     first = expected["anchor_valid"] & (expected["anchors"] < expected["document_lengths"][0] - 4)
@@ -104,11 +104,22 @@ def test_dflash_proposes_the_best_tokens_of_upstream(name):
         expected["input_ids"][: anchor + 1].tolist() for anchor in expected["anchors"][first]
     ]
     proposals = chain_engine(case, 3).propose(prompts)
-    np.testing.assert_array_equal(proposals.proposal_token_ids, best_tokens(case)[first, 1:])
+    drafts, config = np.asarray(proposals.proposal_token_ids), case.network.config
+    best = best_tokens(case)[first, config.first_draft_slot :]
+    if config.kind == "dflash2":
+        # Upstream's scores of its candidates, among which it puts the label last.
+        ids, scores = (expected[f"candidate_{part}"][first, 1] for part in ("ids", "scores"))
+        best = ids[np.arange(len(ids)), scores.argmax(-1)][:, None]
+        drafts, best = (x[best[:, 0] != ids[:, -1]] for x in (drafts, best))
+        assert len(best)
+    # Upstream's heads read the true tokens, so only their first slot sees what decoding sees.
+    count = 3 if config.kind == "dflash" else 1
+    np.testing.assert_array_equal(drafts[:, :count], best[:, :count])
 
 
 @pytest.mark.parametrize(
-    "name", ["three_modules", "dflash_speculators", "dspark_speculators", "dflash2_speculators"]
+    "name",
+    ["three_modules", "dflash2_speculators", *slow("dflash_speculators", "dspark_speculators")],
 )
 def test_trees_leave_greedy_and_seeded_output_unchanged(name):
     network, target = network_and_target(name)

@@ -134,3 +134,10 @@ def test_the_command_that_serves_an_export():
     }
     for name in ("three_modules", "dspark_rnn", "dflash_zlab_sliding"):
         assert serve_command(network_and_target(name)[0].config, "a/b", "c") is None
+
+
+def test_an_export_never_replaces_another_checkpoint(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(ValueError, match="no export"):
+        save_network(*network_and_target("three_modules"), tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]

@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from itertools import cycle
+from itertools import product
 
 import pytest
 
@@ -13,11 +13,10 @@ import specjax
 from tests.models.cases import CASES, expected, square_mesh
 from tests.support import ROOT, TARGETS
 
-QUICK = ("hunyuan_v1_moe", "qwen2")
-# The drafters take turns, since each engine is many seconds of compilation.
+QUICK = (("hunyuan_v1_moe", "itself"), ("qwen2", "lookup"))
 PAIRS = [
-    pytest.param(case, drafter, marks=() if case in QUICK else pytest.mark.slow)
-    for case, drafter in zip(CASES, cycle(["lookup", "itself", "plain"]))
+    pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow)
+    for pair in product(CASES, ["lookup", "itself", "plain"])
 ]
 
 

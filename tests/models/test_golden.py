@@ -46,6 +46,16 @@ def test_ragged_chunks_over_the_cache(case):
         starts = starts + counts
 
 
+def test_uneven_experts_and_wider_sharing_agree_with_and_without_a_cache(tmp_path):
+    uneven = {"num_experts": [1, 4, 8, 2], "moe_topk": [1, 1, 3, 2], "cla_share_factor": 3}
+    widths = {"moe_intermediate_size": [8, 16, 32, 16], "num_shared_expert": [1, 0, 2, 1]}
+    folder = write_checkpoint(tmp_path, "hunyuan_cla", **uneven, **widths)
+    model, token_ids = load_model(folder, random_weights=True), np.arange(16, dtype=np.int32)
+    counts, starts = np.int32([[16, 0], [0, 0]])
+    logits, *_ = read_chunk(model, token_ids, counts, starts, model.init_cache(7, 8))
+    assert_close(logits, model(token_ids[None])[0])
+
+
 def test_packed_documents_do_not_see_each_other():
     wanted = expected("mistral")
     token_ids = np.concatenate([wanted["input_ids"][0, :13], wanted["input_ids"][1, :11], [0, 0]])
@@ -99,6 +109,7 @@ def test_the_model_is_an_nnx_module():
         ([[1, 160]], (), "0 to 159"),
         ([[-1]], (), "0 to 159"),
         ([[1]], (4,), "from 0 to 3"),
+        ([[1]], 1, "taps is 1"),
     ],
 )
 def test_bad_calls_are_refused(token_ids, taps, message):

@@ -49,6 +49,7 @@ def test_each_device_holds_half_of_the_cache():
         ("hunyuan_cla", (2, 2), ("data", "model")),
         ("qwen3_moe", (4,), ("tensor",)),  # Only two KV heads.
         ("hunyuan_v1_moe", (3,), ("model",)),  # Divides only the shared expert.
+        *(pytest.param(case, (2, 2), ("data", "model"), marks=pytest.mark.slow) for case in CASES),
     ],
 )
 def test_logits_on_a_mesh(case, shape, names):

@@ -55,7 +55,7 @@ def test_inputs_are_found_beside_the_config_and_at_home(tmp_path, monkeypatch):
         (FIVE_KEYS.replace("steps: 10\n", ""), "'steps' is missing"),
         (FIVE_KEYS.replace("10", "0"), "steps: .*greater than 0, found 0"),
         (FIVE_KEYS.replace("10", "yes"), "steps: expected a number"),
-        (FIVE_KEYS.replace("eagle3", "eagle"), "drafter.kind: .*'eagle3'.*found 'eagle'"),
+        (FIVE_KEYS.replace("eagle3", "eagle"), "kind is 'eagle'; use one of eagle3"),
         (FIVE_KEYS.replace("kind: eagle3", "depth: 3"), "needs `kind`"),
         (FIVE_KEYS.replace("a.jsonl", ""), "at least one"),
         (FIVE_KEYS + "optimizer: {learning_rate: .nan}", "finite"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -48,7 +49,10 @@ def data(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [k if k in ("eagle3", "dspark") else pytest.param(k, marks=pytest.mark.slow) for k in KINDS],
+)
 def test_an_overfitted_drafter_is_accepted_in_decoding(kind, data, tmp_path, capsys):
     drafter = {"kind": kind, **KINDS[kind]}
     result = train(
@@ -136,6 +140,40 @@ def test_a_mesh_gives_the_single_devices_loss_and_weights(data, unbroken, tmp_pa
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, single)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
+def test_the_recipes_kinds_train_on_a_mesh_and_resume_on_another(kind, data, tmp_path):
+    drafter = {"kind": kind, **KINDS[kind], "draft_vocab_size": 80}
+    constant = {"drafter": drafter, "optimizer": {"schedule": "constant", "warmup": 0}}
+    single = train_only(short_run(data, tmp_path / "single", **constant))
+    for steps, mesh in ((8, {"data": 2, "model": 2}), (12, {"data": 2})):
+        spread = train_only(short_run(data, tmp_path / "mesh", **constant, steps=steps, mesh=mesh))
+    np.testing.assert_allclose(*([row[2] for row in losses(out)] for out in (spread, single)), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["adamw", pytest.param("muon", marks=pytest.mark.slow)])
+def test_bfloat16_follows_float32(name, data, unbroken, tmp_path):
+    train_only(short_run(data, tmp_path, dtype="bfloat16", optimizer={"name": name}))
+    narrow, wide = (
+        [row[2] for row in losses(out) if row[1] == "train"] for out in (tmp_path, unbroken)
+    )
+    assert narrow[0] == pytest.approx(wide[0], rel=0.03)
+    assert narrow[-1] < narrow[0]
+
+
+def test_a_run_goes_on_with_a_lower_rate_but_not_with_another_batch(data, unbroken, tmp_path):
+    copy = shutil.copytree(unbroken, tmp_path / "copy")
+    assert train_only(short_run(data, copy, optimizer={"learning_rate": 1e-5})) == copy
+    with pytest.raises(ValueError, match="`batch_size` is 2, not 4"):
+        train(short_run(data, copy, batch_size=None, mesh={"data": 4}))
+
+
+def test_answers_too_short_for_a_block_are_refused(tmp_path):
+    rows = [{"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]}]
+    with pytest.raises(ValueError, match="nothing to learn"):
+        train(short_run(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run"))
+
+
 def test_going_on_from_a_published_drafter_until_the_loss_breaks(
     data, unbroken, tmp_path, monkeypatch
 ):
@@ -199,6 +237,8 @@ def test_other_files_formats_and_running_runs_are_refused(data, tmp_path):
     ("changes", "message"),
     [
         ({"drafter": {"kind": "dflash", "blok_size": 4}}, "block_size"),
+        ({"drafter": {"kind": "dflash", "target": "x"}}, "no option target"),
+        ({"drafter": "multi_layer_eagle", "loss": {"ttt_steps": 1}}, "modules untrained"),
         ({"generation": {"temprature": 1}}, "generation: .*'temperature'"),
         ({"data": ["absent.jsonl"]}, r"absent\.jsonl"),
         ({"mesh": {"data": 64}}, "8 devices"),

@@ -17,6 +17,7 @@ from specjax.attention.hopper.parts import ROWS, Ref
 from specjax.attention.hopper.sweep import Sweep, column_buffers, padded
 from specjax.attention.pair_rules import Tables, prepare
 from specjax.attention.pattern import Pattern, Schedule
+from specjax.hardware import round_up
 
 __all__ = ["backward", "choose_tiles", "forward"]
 
@@ -34,7 +35,7 @@ def choose_tiles(
     config: FlashAttentionConfig, q_len: int, kv_len: int, head_dim: int, dtype: jnp.dtype
 ) -> tuple[int, int]:
     """The config's tiles, or a ValueError with those that fit."""
-    legal = TILINGS[head_dim + -head_dim % parts.HEAD_MULTIPLE]
+    legal = TILINGS[round_up(head_dim, parts.HEAD_MULTIPLE)]
     tiles = config.tiles_or(usual=min(legal[-1], (128, 128)), long=legal[-1])
     if tiles not in legal:
         backends.refuse(

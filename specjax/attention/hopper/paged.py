@@ -16,8 +16,8 @@ from specjax.attention.hopper.parts import ROWS, Ref
 from specjax.attention.kernel_cache import KernelCache, Plan, Work
 from specjax.attention.query_tiles import tokens_per_row
 from specjax.attention.ragged import RaggedBatch, is_visible
+from specjax.hardware import HOPPER_MULTIPROCESSORS, round_up
 
-_MULTIPROCESSORS = 132
 _MAX_SPLITS = 16
 
 
@@ -100,7 +100,7 @@ def _count_splits(blocks: int, most: int) -> int:
     """The fewest splits whose waves of blocks leave the multiprocessors nearly as busy as any."""
 
     def occupancy(splits: int) -> float:
-        return blocks * splits / (blocks * splits + -(blocks * splits) % _MULTIPROCESSORS)
+        return blocks * splits / round_up(blocks * splits, HOPPER_MULTIPROCESSORS)
 
     choices = range(1, most + 1)
     return next(n for n in choices if occupancy(n) >= 0.85 * max(map(occupancy, choices)))

@@ -22,6 +22,7 @@ from specjax.attention.pair_rules import Load, Tables, broadcast_index, prepare
 from specjax.attention.pattern import Pattern, Schedule, pad_axis
 from specjax.attention.tpu import parts
 from specjax.attention.tpu.parts import LANES, Ref
+from specjax.hardware import round_up
 
 _SIZES = (128, 256, 512, 1024)
 # Float32 tiles that the backward pass holds at once: scores, weights and their two gradients.
@@ -59,7 +60,7 @@ def choose_tiles(
             f"block sizes must be multiples of {LANES} that fit in {parts.vmem_limit() >> 20} MiB "
             f"of VMEM, as any up to ({largest}, {largest}) do here, and are {block_m, block_n}",
         )
-    return min(block_m, q_len + -q_len % LANES), min(block_n, kv_len + -kv_len % LANES)
+    return min(block_m, round_up(q_len, LANES)), min(block_n, round_up(kv_len, LANES))
 
 
 def forward(q: Array, k: Array, v: Array, pattern: Pattern) -> tuple[Array, Array]:

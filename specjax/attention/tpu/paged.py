@@ -15,6 +15,7 @@ from specjax.attention.query_tiles import tokens_per_row
 from specjax.attention.ragged import RaggedBatch, is_visible
 from specjax.attention.tpu import parts
 from specjax.attention.tpu.parts import Ref
+from specjax.hardware import round_up
 
 _CORES = 2  # Of a v4 or v5p. Splitting a lone row in two costs the others little.
 _ROW_MULTIPLE = 16
@@ -39,7 +40,7 @@ class TpuCache(KernelCache):
         pages = max(min(fitting, _MAX_PAGES_PER_STEP, batch.page_table.shape[1]), 1)
         return Plan(
             tile_tokens=tokens,
-            tile_rows=tokens * group + -(tokens * group) % _ROW_MULTIPLE,
+            tile_rows=round_up(tokens * group, _ROW_MULTIPLE),
             pages_per_step=pages + pages % 2,  # Two pages of scores fill the lanes.
             splits=_CORES if len(batch.page_table) == 1 else 1,
         )

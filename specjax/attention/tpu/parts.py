@@ -14,11 +14,10 @@ from jaxtyping import Array
 from specjax.attention.softmax import (
     NO_PEAK,
     across,
-    precision_for,
     softmax_finish,
     softmax_step,
 )
-from specjax.hardware import hardware
+from specjax.hardware import hardware, precision_for, round_up
 
 Ref = Any
 
@@ -41,7 +40,7 @@ def vmem_bytes(shape: Sequence[int | None], dtype: Any) -> int:
     *leading, rows, columns = (1, *(size for size in shape if size is not None))
     column_bytes = rows * jnp.dtype(dtype).itemsize
     column_bytes += -column_bytes % _SUBLANE_BYTES
-    return math.prod(leading) * column_bytes * (columns + -columns % LANES)
+    return math.prod(leading) * column_bytes * (round_up(columns, LANES))
 
 
 def launch(

@@ -135,14 +135,10 @@ class DrafterConfig:
     @classmethod
     def for_target(cls, target: ModelConfig, kind: str, **options: Any) -> "DrafterConfig":
         """A new drafter as wide as `target`. `OPTIONS[kind]` lists what `options` may hold."""
-        _check_kind(kind)
-        for name in options.keys() - OPTIONS[kind]:
-            nearest = difflib.get_close_matches(name, OPTIONS[kind], n=1)
-            hint = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(OPTIONS[kind])}"
-            raise ValueError(f"a drafter of the kind {kind} has no option {name}; {hint}")
+        check_options(kind, options)
         shape = {name: options.pop(name) for name in _SHAPE_OPTIONS if name in options}
         decoder_fields = _layers_like(target, kind, **shape)
-        settings = SETTINGS[kind] | {"draft_vocab_size": target.vocab_size}
+        settings: dict[str, Any] = SETTINGS[kind] | {"draft_vocab_size": target.vocab_size}
         settings["taps"] = default_taps(target.num_layers)
         if kind == "multi_layer_eagle":
             modules = Fields(decoder_fields).size("num_hidden_layers")
@@ -170,6 +166,14 @@ class DrafterConfig:
                 f"the drafter taps layers {self.taps}, but the target has {target.num_layers}"
                 f" layers, so taps run from 0 to {target.num_layers}"
             )
+
+
+def check_options(kind: str, options: Mapping[str, Any]) -> None:
+    _check_kind(kind)
+    for name in options.keys() - OPTIONS[kind]:
+        nearest = difflib.get_close_matches(name, OPTIONS[kind], n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(OPTIONS[kind])}"
+        raise ValueError(f"a drafter of the kind {kind} has no option {name}; {hint}")
 
 
 def require_equal(what: str, drafter: int, target: int) -> None:

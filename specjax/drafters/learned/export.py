@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 from safetensors.numpy import save_file
 
-from specjax.checkpoints.files import CONFIG, WEIGHTS
+from specjax.checkpoints.files import CONFIG, WEIGHTS, read_json, replacing
 from specjax.drafters.learned.config import BLOCK_KINDS, SETTINGS, DrafterConfig
 from specjax.drafters.learned.layouts import EMBEDDING, HEAD, VERSION, VERSION_KEY
 from specjax.drafters.learned.network import DraftNetwork
@@ -44,6 +43,9 @@ def save_network(
 
     Each file appears whole or not at all, the config last. On several hosts, all must call it.
     """
+    folder, marks = Path(folder).expanduser(), {"speculators_model_type", VERSION_KEY}
+    if (folder / CONFIG).exists() and marks.isdisjoint(read_json(folder / CONFIG)):
+        raise ValueError(f"{folder} holds a checkpoint that is no export; choose another folder")
     dtype, config = jnp.dtype(dtype or target.dtype), network.config
     weights = named_tensors(network.blueprint(), network)
     if not fits_speculators(config):
@@ -59,13 +61,11 @@ def save_network(
         tensors["d2t"] = token_ids - np.arange(len(token_ids))
         tensors["t2d"] = np.isin(np.arange(config.decoder.vocab_size), token_ids)
     if jax.process_index() == 0:
-        folder, text = (
-            Path(folder).expanduser(),
-            json.dumps(description | {"dtype": dtype.name}, indent=2),
-        )
         folder.mkdir(parents=True, exist_ok=True)
-        _write(folder / WEIGHTS, lambda path: save_file(tensors, path, {"format": "pt"}))
-        _write(folder / CONFIG, lambda path: path.write_text(text + "\n"))
+        with replacing(folder / WEIGHTS) as path:
+            save_file(tensors, path, {"format": "pt"})
+        with replacing(folder / CONFIG) as path:
+            path.write_text(json.dumps(description | {"dtype": dtype.name}, indent=2) + "\n")
 
 
 def fits_speculators(config: DrafterConfig) -> bool:
@@ -180,9 +180,3 @@ def _on_host(array: jax.Array) -> np.ndarray:
     if not array.is_fully_addressable:
         array = multihost_utils.process_allgather(array, tiled=True)
     return np.ascontiguousarray(array)
-
-
-def _write(path: Path, write: Callable[[Path], Any]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    write(partial)
-    partial.replace(path)

@@ -1,5 +1,7 @@
 """What DSpark and DFlash2 add to DFlash, so that a slot can depend on the token before it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -91,7 +93,7 @@ class BlockConvolution(nnx.Module):
     def __init__(self, name: str, config: DrafterConfig) -> None:
         hidden, size = config.decoder.hidden_size, config.conv_kernel_size
         self.group_size = config.conv_group_size
-        self.base_kernel = nnx.Param(
+        self.base_kernel: nnx.Param[Any] = nnx.Param(
             WeightSpec.of(f"{name}.base_kernel", 2, size, hidden, init="zeros")
         )
         outputs = {f"{name}.kernel_projection": 2 * size * (hidden // self.group_size)}

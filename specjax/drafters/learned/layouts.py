@@ -206,7 +206,7 @@ def _deepseek(given: Fields, target: ModelConfig) -> Settings:
     """A target's own MTP modules, in DeepSeek's layout."""
     require_equal("number of layers", given.size("num_hidden_layers"), target.num_layers)
     count = given.size("num_nextn_predict_layers")
-    modules = {"num_hidden_layers": count, "layer_types": None, "mlp_only_layers": []}
+    modules: Settings = {"num_hidden_layers": count, "layer_types": None, "mlp_only_layers": []}
     return {
         "kind": "multi_layer_eagle",
         "decoder_fields": given.values | modules,

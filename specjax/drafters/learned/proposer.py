@@ -71,11 +71,8 @@ class NetworkProposer(SpeculativeProposer):
         self, context: DraftContext, ready: Bool[Array, " B"] | bool = True
     ) -> tuple[DraftContext, "ActiveRows"]:
         """The context without the rows that are not ready or are past the drafter's own limit."""
-        room = self.network.config.decoder.max_length - context.history.lengths
-        max_depth = jnp.clip(room, 0, context.max_depth)
-        active = ready & (context.max_drafts > 0) & (max_depth > 0)
-        max_drafts = jnp.where(active, context.max_drafts, 0)
-        return replace(context, max_drafts=max_drafts, max_depth=max_depth), ActiveRows(active)
+        context = context.up_to(self.network.config.decoder.max_length, ready)
+        return context, ActiveRows(context.max_drafts > 0)
 
     def logits(self, target: Decoder, hidden: Hidden) -> Float[Array, "*tokens Vd"]:
         return shard_rows(self.network.logits(self.network.head(target), hidden), target.mesh)
