@@ -12,6 +12,7 @@ PROBE_SHARE = 0.01  # Of the time, at most, is lost to retrying sizes that were 
 MEMORY_STEPS = 24  # A size's speed is averaged over about this many of its steps.
 TRIAL_STEPS = 6  # A size is not judged on fewer.
 HOPELESS_PRICE = 0.75  # Where even the first draft costs this many tokens, none is tried.
+MOST_SAVINGS = 8.0  # The plain steps that a size may lose in a dry spell, if it gained them before.
 MARGIN = 1.015  # Plain decoding must win by more than the clock's noise.
 
 
@@ -52,24 +53,29 @@ def free_prices(shape: StepShape) -> np.ndarray:
 
 
 class CostCurve:
-    """Seconds of a target pass by its tokens: the convex hull under some measurements."""
+    """Seconds of a target pass by its tokens: the convex hull under some measurements, extended."""
 
     def __init__(self, seconds: Mapping[int, float]) -> None:
         tokens, times = np.array(sorted(seconds.items())).T
         # Noise only ever adds time, so no pass costs more than a larger one was seen to.
         times = np.minimum.accumulate(times[::-1])[::-1]
-        corners = [0]
+        corners, self._last_slope = [0], 0.0
         while (at := corners[-1]) < len(tokens) - 1:
             slopes = (times[at + 1 :] - times[at]) / (tokens[at + 1 :] - tokens[at])
             corners.append(at + 1 + int(slopes.argmin()))
+            self._last_slope = slopes.min()
         self._tokens, self._times = tokens[corners], times[corners]
 
     def __call__(self, tokens: int) -> float:
-        return float(np.interp(tokens, self._tokens, self._times))
+        return float(self._seconds(np.array(tokens)))
 
     def marginal(self, tokens: int, count: int) -> np.ndarray:
         """What each of `count` tokens adds to a pass that already holds `tokens`."""
-        return np.diff(np.interp(tokens + np.arange(count + 1), self._tokens, self._times))
+        return np.diff(self._seconds(tokens + np.arange(count + 1)))
+
+    def _seconds(self, tokens: np.ndarray) -> np.ndarray:
+        beyond = self._last_slope * np.maximum(tokens - self._tokens[-1], 0)
+        return np.interp(tokens, self._tokens, self._times) + beyond
 
 
 @dataclass
@@ -83,6 +89,7 @@ class _Arm:
     seconds: float = 0.0
     last_step_seconds: float = 0.0
     rested_seconds: float = 0.0
+    savings: float = 1.0  # In plain steps. One is lent, for a drafter whose tables start empty.
 
     @property
     def speed(self) -> float:
@@ -116,7 +123,10 @@ class AdaptiveBudget(Budget):
         # What a size did before a long rest says little about the present text.
         rested_steps = (arm.rested_seconds - seconds) * steps / seconds
         kept = np.exp(-(steps + rested_steps) / MEMORY_STEPS)
-        arm.work = kept * arm.work + gain * self._plain.curve(live_rows)
+        plain_seconds = self._plain.curve(live_rows)
+        saved = gain - seconds / plain_seconds * min(self._plain.speed * MARGIN, 1)
+        arm.savings = min(max(arm.savings + saved, 0), MOST_SAVINGS)
+        arm.work = kept * arm.work + gain * plain_seconds
         arm.seconds = kept * arm.seconds + seconds
         arm.steps += steps
         arm.last_step_seconds, arm.rested_seconds = seconds / steps, 0.0
@@ -137,6 +147,8 @@ class AdaptiveBudget(Budget):
                 return arm, TRIAL_STEPS - arm.steps
         arms = [self._plain, *drafting]
         best = max(arms, key=lambda arm: arm.speed)
+        if best is self._plain and (saver := next((a for a in drafting if a.savings), None)):
+            return saver, 2
         # Plain decoding that never ran needs no retry: its estimate is already its best case.
         for arm in arms:
             loss = arm.last_step_seconds * (1 - arm.speed / best.speed)

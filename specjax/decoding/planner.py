@@ -15,6 +15,7 @@ from specjax.sampling import SamplingBatch, TokenHistory
 # A smaller model's step is shorter than the clock's jitter, so it always drafts in full.
 UNTIMED_MODEL_BYTES = 4 * 2**20
 _REPEATS = 2
+_TIMED_TOKENS = (1, *(base << shift for shift in range(9) for base in (4, 6)))
 
 
 class Planner:
@@ -61,10 +62,10 @@ class Planner:
         return replace(rows, history=replace(rows.history, tokens=tokens))
 
     def _measure(self, shape: StepShape, blank: Rows) -> CostCurve:
-        """Times passes of 1, 8, 16, 32, ... tokens, spread over the rows."""
+        """Times ever larger passes, spread over the rows, until arithmetic sets their cost."""
         controls = Controls(free_prices(shape), np.int32(1), np.bool_(False))
         seconds = {}
-        for count in sorted({min(n, shape.tokens) for n in (1, *(8 << i for i in range(8)))}):
+        for count in sorted({min(n, shape.tokens) for n in _TIMED_TOKENS}):
             reads = np.bincount(np.arange(count) % shape.rows, minlength=shape.rows)
             reads = np.minimum(reads, self._limits.max_length).astype(np.int32)
             history = TokenHistory(blank.history.tokens, *[np.maximum(reads, 1)] * 2)
@@ -73,4 +74,6 @@ class Planner:
                 self._runner.run(shape, inputs * self._runner.replicas)[1] for _ in range(_REPEATS)
             ]
             seconds[count] = min(times)
+            if seconds[count] > 2 * seconds[1] and len(seconds) > 3:
+                break
         return CostCurve(seconds)

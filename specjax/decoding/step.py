@@ -131,7 +131,8 @@ def step(
         prompt_logprobs = top_ids = top_logprobs = None
         if shape.prefills:
             candidates = drafter.prompt_candidates if drafter else 0
-            wanted = is_prompt & (rows.wants_prompt_logprobs[packed.batch.rows] | (candidates > 0))
+            for_drafter = controls.drafting & (candidates > 0)
+            wanted = is_prompt & (rows.wants_prompt_logprobs[packed.batch.rows] | for_drafter)
             prompt_logprobs, top_ids, top_logprobs = score_prompts(
                 context, packed.batch, states.normed, wanted, candidates
             )

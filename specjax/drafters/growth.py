@@ -169,7 +169,8 @@ def _advance(tree: _Tree, children: Children, context: DraftContext, growth: Gro
     room = jnp.minimum(context.max_drafts, growth.size)[:, None]
     ranks = jnp.arange(growth.size)
     waiting = (nodes.values >= 0) & (nodes.places < 0) & (ranks + 1 < room)
-    waiting &= nodes.depths < context.max_depth[:, None]
+    bar = _bar(nodes, room, context.prices)
+    waiting &= (nodes.depths < context.max_depth[:, None]) & (nodes.values >= bar)
     if growth.by_level:
         waiting &= nodes.depths == next_round
     turns = (waiting[:, None] & (ranks < ranks[:, None])).sum(-1, dtype=jnp.int32)
@@ -180,7 +181,7 @@ def _advance(tree: _Tree, children: Children, context: DraftContext, growth: Gro
     frontier = Frontier(
         next_round, chosen.token_ids, chosen.depths, valid, chosen.parents, inherited
     )
-    worth = _pays(frontier, chosen.values, _bar(nodes, room, context.prices), room, growth)
+    worth = _pays(frontier, chosen.values, bar, room, growth)
     return _Tree(replace(nodes, places=places), legacies, frontier, chosen.values, worth)
 
 

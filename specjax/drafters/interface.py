@@ -95,7 +95,7 @@ class TargetPass:
     scored: Bool[Array, " S"]
     """Which rows of `scores.logits` are real."""
     prompt_top_ids: Int[Array, "T candidates"] | None
-    """None in a step without prefill; -1 where the token is not a prompt's."""
+    """None in a step without prefill; -1 for other tokens, and while not `drafting`."""
     prompt_top_logprobs: Float[Array, "T candidates"] | None
     proposals: SpeculativeProposals | None
     """As this drafter returned them; None in a step compiled without drafting."""

@@ -5,7 +5,6 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.drafters.calibration import Guesses
@@ -106,11 +105,8 @@ class LookupDrafter(SpeculativeProposer):
     def observe(
         self, state: RecyclingTables, context: DraftContext, seen: TargetPass
     ) -> RecyclingTables:
-        def learn(carry: tuple[RecyclingTables, Array]) -> tuple[RecyclingTables, Array]:
-            return _learn(carry[0], context.history, seen), jnp.bool_(False)
-
-        # A loop that runs once or not at all, since a branch would copy the tables.
-        return lax.while_loop(lambda carry: carry[1], learn, (state, seen.drafting))[0]
+        """Learns even while speculation is off, or empty tables would keep it off for good."""
+        return _learn(state, context.history, seen)
 
 
 def before_root(history: TokenHistory) -> Suffixes:
@@ -181,9 +177,10 @@ def _predictions(seen: TargetPass) -> tuple[Int[Array, "T C"], Float[Array, "T C
     logits, ids = logits[rows], ids[rows]
     if seen.prompt_top_ids is not None and seen.prompt_top_ids.size:
         assert seen.prompt_top_logprobs is not None
-        ids = jnp.where(seen.is_prompt[:, None], seen.prompt_top_ids, ids)
-        logits = jnp.where(seen.is_prompt[:, None], seen.prompt_top_logprobs, logits)
-        scored |= seen.is_prompt
+        given = seen.prompt_top_ids[:, :1] >= 0
+        ids = jnp.where(given, seen.prompt_top_ids, ids)
+        logits = jnp.where(given, seen.prompt_top_logprobs, logits)
+        scored |= given[:, 0]
     return ids, jnp.where(scored[:, None], jnp.nan_to_num(jax.nn.softmax(logits)), 0)
 
 

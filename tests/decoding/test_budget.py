@@ -48,3 +48,15 @@ def test_noise_does_not_bend_the_cost_curve():
     assert curve(1) == 0.06
     assert marginal.min() >= 0
     assert np.diff(marginal).min() > -1e-12
+
+
+def test_the_cost_curve_goes_on_past_its_last_measurement():
+    assert CostCurve({1: 0.1, 4: 0.1, 12: 0.26})(32) == pytest.approx(0.66)
+
+
+def test_a_cheap_drafter_outlasts_a_dry_spell_on_what_it_gained(budget):
+    simulate(budget, gain=1.3, overhead=0.05, steps=100)
+    simulate(budget, gain=1, overhead=0.05, steps=100)
+    assert budget.plan(1).shape == DRAFTING
+    simulate(budget, gain=1, overhead=0.05, steps=100)
+    assert simulate(budget, gain=1, overhead=0.05) > 0.985
