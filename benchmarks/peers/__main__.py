@@ -1,6 +1,7 @@
 """Times specjax, llama.cpp and transformers on the same bf16 weights and prompts, in one run."""
 
 import argparse
+import re
 import subprocess
 import tempfile
 import time
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import specjax
+from benchmarks.kernels import memory_bandwidth
 from benchmarks.peers import systems
 from benchmarks.peers.systems import Answer, Job, Run
 from benchmarks.workload import Workload, arguments, machine, print_header, print_row
@@ -41,8 +43,9 @@ PREFILL = ("specjax, plain", "specjax, lookup", "llama.cpp, plain", "transformer
 
 def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
     target, draft = folder / "target.gguf", folder / "draft.gguf"
-    for name, file in ((args.model, target), (args.draft_model, draft)):
-        subprocess.run([args.peer_python, systems.HERE / "to_gguf.py", name, file], check=True)
+    # Like specjax, llama.cpp drafts with 8-bit weights.
+    for conversion in ((args.model, target), (args.draft_model, draft, "Q8_0")):
+        subprocess.run([args.peer_python, systems.HERE / "to_gguf.py", *conversion], check=True)
     ours = partial(partial, systems.specjax_system, specjax.load_model(args.model))
 
     def llama(options: str = "", slots: int = 1) -> System:
@@ -52,20 +55,22 @@ def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
         return partial(systems.llama_cpp_system, args.llama_server, options)
 
     def transformers(**options: object) -> System:
-        options["model"] = args.model
+        options |= {"model": args.model, "dtype": args.transformers_dtype}
         return partial(systems.transformers_system, args.peer_python, options)
 
     ngram = "--spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}".format
-    chain = "--spec-draft-n-max 7 --spec-draft-p-min 0.5"
+    chain = f"--spec-draft-n-max {args.llama_drafts} --spec-draft-p-min {args.llama_p_min}"
     return {
         "specjax, plain": ours(None),
         "specjax, lookup": ours("lookup"),
         "specjax, draft model": ours(args.draft_model),
         "specjax, draft model and lookup": ours([args.draft_model, "lookup"]),
         "llama.cpp, plain": llama(),
-        "llama.cpp, n-gram": llama(f"--spec-type ngram-simple {ngram(3, 5)}"),
+        "llama.cpp, n-gram": llama(
+            f"--spec-type ngram-simple {ngram(3, min(args.llama_drafts, 5))}"
+        ),
         "llama.cpp, draft model and n-gram": llama(
-            f"--spec-type ngram-simple,draft-simple {ngram(4, 7)} {chain}"
+            f"--spec-type ngram-simple,draft-simple {ngram(4, args.llama_drafts)} {chain}"
         ),
         "llama.cpp, sampled draft model": llama(
             f"--spec-type draft-simple --spec-draft-sampling probabilistic {chain}"
@@ -105,7 +110,8 @@ class Comparison:
                 print_row(name, seed, speed(answers), step_length(answers))
 
     def batched(self) -> None:
-        job = Job(self._workload.mixed(self._args.batch), self._args.batch_tokens, together=True)
+        prompts = self._workload.mixed(self._args.batch, self._args.batch_longest)
+        job = Job(prompts, self._args.batch_tokens, together=True)
         title = f"{len(job.prompts)} prompts at once, {sum(map(len, job.prompts))} prompt tokens"
         print_header(title, ["System", "Total s", "New tokens"])
         for name, answers, seconds in self._run(BATCHED, job):
@@ -121,7 +127,7 @@ class Comparison:
     def _run(self, names: Sequence[str], job: Job) -> Iterator[tuple[str, list[Answer], float]]:
         copies = len(job.prompts) if job.together else 1
         warm_up = replace(job, prompts=[self._workload.warm_up[-4:]] * copies, tokens=3)
-        for name in (name for name in names if self._args.only in name):
+        for name in (name for name in names if re.search(self._args.only, name)):
             with self._systems[name](warm_up) as run:
                 started = time.perf_counter()
                 answers = run(job)
@@ -142,14 +148,18 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--llama-server", type=Path, required=True)
     parser.add_argument("--peer-python", type=Path, required=True, help="has transformers and gguf")
+    parser.add_argument("--llama-drafts", type=int, default=7, help="the most in a step")
+    parser.add_argument("--llama-p-min", type=float, default=0.5)
+    parser.add_argument("--transformers-dtype", default="bfloat16")
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    parser.add_argument("--only", default="", help="runs the systems whose name holds this")
+    parser.add_argument("--only", default="", help="a pattern for the names of the systems")
     parser.add_argument("--per-task", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--batch-tokens", type=int, default=48)
+    parser.add_argument("--batch-longest", type=int, default=2048, help="tokens of a prompt")
     args = parser.parse_args()
-    print(machine())
+    print(f"{machine()}; memory bandwidth {memory_bandwidth() / 1e9:.1f} GB/s")
     with tempfile.TemporaryDirectory() as folder:
         comparison = Comparison(args, Path(folder))
         for case in args.cases:

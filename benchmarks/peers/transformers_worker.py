@@ -25,8 +25,8 @@ class Clock(BaseStreamer):
         pass
 
 
-def load(name: str) -> torch.nn.Module:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval()
+def load(name: str, dtype: str) -> torch.nn.Module:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
 
 
 def generate(model: torch.nn.Module, prompts: list[list[int]], options: dict) -> list[dict]:
@@ -49,9 +49,10 @@ def main() -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     setting = json.loads(sys.argv[1])
-    model = load(setting.pop("model"))
+    dtype = setting.pop("dtype")
+    model = load(setting.pop("model"), dtype)
     if "assistant_model" in setting:
-        setting["assistant_model"] = load(setting["assistant_model"])
+        setting["assistant_model"] = load(setting["assistant_model"], dtype)
     for job in map(json.loads, sys.stdin):
         torch.manual_seed(job["seed"] or 0)
         options = setting | {"max_new_tokens": job["tokens"], "do_sample": job["temperature"] > 0}
