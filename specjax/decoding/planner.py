@@ -70,10 +70,10 @@ class Planner:
             reads = np.minimum(reads, self._limits.max_length).astype(np.int32)
             history = TokenHistory(blank.history.tokens, *[np.maximum(reads, 1)] * 2)
             inputs = [(replace(blank, history=history, reads=reads), controls)]
-            times = [
-                self._runner.run(shape, inputs * self._runner.replicas)[1] for _ in range(_REPEATS)
-            ]
-            seconds[count] = min(times)
+            # The first passes of a new program are slow, and all speeds are relative to these.
+            repeats = _REPEATS if seconds or shape.drafts else 2 * _REPEATS
+            runs = (self._runner.run(shape, inputs * self._runner.replicas) for _ in range(repeats))
+            seconds[count] = min(time for _, time in runs)
             if seconds[count] > 2 * seconds[1] and len(seconds) > 3:
                 break
         return CostCurve(seconds)

@@ -19,6 +19,7 @@ from specjax.sampling import top_candidates
 from specjax.structures import PAD, SpeculativeProposals
 
 _CHILDREN = 16
+_SUPPORT = 0.5  # The share of the surest member's chance from which another's counts as support.
 _LEAST_DOUBT = 0.01  # No member is so sure as to silence the others.
 
 Opinion = tuple[Int[Array, "B W n"], Float[Array, "B W n"]]
@@ -28,7 +29,7 @@ Opinion = tuple[Int[Array, "B W n"], Float[Array, "B W n"]]
 @register_dataclass
 @dataclass(frozen=True)
 class Credit:
-    """For each merged node: the mixture's guess, and the first member that proposed it."""
+    """For each merged node: the mixture's guess, and the first member that supports it."""
 
     guesses: Guesses
     owners: Int[Array, "B ..."]
@@ -99,7 +100,9 @@ def combine(
     priors, best = top_candidates(jnp.where(is_first(ids), priors, -1), min(count, ids.shape[-1]))
     ids = jnp.where(priors >= 0, jnp.take_along_axis(ids, best, axis=-1), PAD)
 
-    supports = jnp.take_along_axis(chances, best[None], axis=-1) > 0
+    # A member that only lists a token among its outsiders would not have had it verified.
+    chances = jnp.take_along_axis(chances, best[None], axis=-1)
+    supports = chances > _SUPPORT * chances.max(0)
     owners, contested = supports.argmax(0), (totals > 0).sum(0) > 1
     groups = 3 * jnp.minimum(owners, GROUPS // 3 - 1) + contested + (supports.sum(0) > 1)
     first = jnp.arange(ids.shape[-1]) == 0

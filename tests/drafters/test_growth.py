@@ -110,3 +110,10 @@ def test_agreement_raises_a_chance_and_a_useless_opinion_changes_nothing():
     ids, chances = combined(np.array([[[9]]]), np.array([[[0.0]]]))
     assert ids.tolist() == [7, 8, 9]
     np.testing.assert_allclose(chances, [0.5, 0.2, 0], atol=1e-6)
+
+
+def test_a_node_is_credited_to_the_first_member_that_believed_in_it():
+    ids = np.array([[[7, 8]]])
+    cheap, costly = (ids, np.array([[[0.05, 0.2]]])), (ids, np.array([[[0.7, 0.25]]]))
+    merged, credit = combine([cheap, costly], 2, jnp.zeros(1, bool))
+    assert (merged.tolist(), credit.owners.tolist()) == ([[[7, 8]]], [[[1, 0]]])
