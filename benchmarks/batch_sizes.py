@@ -34,7 +34,6 @@ def main() -> None:
         "lookup": "lookup",
         "draft model and lookup": [args.draft_model, "lookup"],
         "always wrong": always_wrong,
-        "untrained draft model": specjax.load_model(args.draft_model, random_weights=True),
     }
     engines = [specjax.load(model, drafter) for drafter in (None, *drafters.values())]
     print_header(f"Batch sizes on {machine()}", ["Batch", "Plain tokens/s", *drafters])

@@ -18,8 +18,8 @@ from benchmarks.workload import DRAFT_MODEL, TARGET, machine, print_header, prin
 from specjax.drafters import learned
 
 QUESTION = "Explain, step by step, how a canal lock lifts a boat."
-LONG_PROMPT = " ".join(f"Entry {i}: the gauge read {i * 37 % 101} mm." for i in range(100))
-TOKENS, DRAFTS = 48, 15
+LONG_PROMPT = " ".join(f"Entry {i}: the gauge read {i * 37 % 101} mm." for i in range(60))
+TOKENS, DRAFTS = 32, 5
 # Options are compared per step with fixed drafts, since they change the text.
 OPTIONS: dict[str, dict[str, Any]] = {
     "greedy": {},
