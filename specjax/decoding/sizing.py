@@ -78,7 +78,9 @@ def _default_cache_bytes(model: Decoder, lazy: bool) -> int:
     free = min(map(free_bytes, mesh.local_devices if mesh else jax.local_devices()[:1]))
     if hardware() == "cpu":
         # The host's memory is not the engine's own, unless it can go untouched.
-        return agree(mesh, free // 2 if lazy else free // 8)
+        share = free // 2 if lazy else free // 8
+        # Rounded, since programs that are kept on disk serve only a cache of their own size.
+        return agree(mesh, 1 << max(share.bit_length() - 1, 0))
     # The rest is left for activations and logits.
     shards = axes_size(mesh, split_axes(mesh, "heads", model.config.num_kv_heads))
     return agree(mesh, int(0.6 * free) * shards * count_replicas(mesh))

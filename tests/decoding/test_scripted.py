@@ -271,3 +271,11 @@ def test_bad_input_is_refused_before_a_stream_starts(engine):
 def test_bad_options_are_refused(folder, options, message):
     with pytest.raises(ValueError, match=message):
         specjax.load(folder, **options)
+
+
+def test_the_default_cache_ignores_small_changes_in_free_memory(folder, monkeypatch):
+    def pages(free):
+        monkeypatch.setattr("specjax.decoding.sizing.free_bytes", lambda device: free)
+        return specjax.load(folder)._runner.sizes.num_pages
+
+    assert pages(600_000) == pages(700_000) < pages(1_400_000)
