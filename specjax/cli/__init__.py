@@ -1,5 +1,6 @@
 """The `specjax` command. JAX is imported only once a command runs, so that `--help` is quick."""
 
+import gc
 import io
 import os
 import sys
@@ -151,6 +152,7 @@ def train(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command. A failure becomes one message and a non-zero exit status."""
+    gc.set_threshold(100_000)  # Importing and tracing make many objects and little garbage.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
