@@ -69,7 +69,8 @@ def export_for_peer(
 
 def run_peer(python: str, task: str, folders: list[Path]) -> None:
     script = Path(__file__).with_name("training_peer.py")
-    subprocess.run([python, script, task, *folders], check=True)
+    # Without -P, transformers would import our kernels.py as the package of that name.
+    subprocess.run([python, "-P", script, task, *folders], check=True)
 
 
 def shaken(network: DraftNetwork) -> DraftNetwork:

@@ -1,10 +1,11 @@
-"""Times a training step (forward, backward, Muon) in specjax and in speculators.
+"""Times a training step (forward, backward, update) in specjax and in speculators.
 
     python -m benchmarks.training PYTHON [--kinds eagle3 dspark]
 
 PYTHON is an interpreter with torch and speculators 0.9.0. Both get the same exported drafter,
 tokens and target states, and compute in bf16 on float32 weights. speculators dumps the target's
-states beforehand, so the target's pass is timed apart.
+states beforehand, so the target's pass is timed apart. On a CPU without bf16 instructions torch is
+far slower in that type, which its Muon always uses: add `--dtype float32 --optimizer adamw`.
 """
 
 import argparse
@@ -46,7 +47,9 @@ def best_seconds(function: Callable[[], object]) -> float:
     return min(seconds)
 
 
-def time_kind(target: Decoder, kind: str, documents: int, folder: Path) -> tuple[float, float]:
+def time_kind(
+    target: Decoder, kind: str, documents: int, optimizer: str, folder: Path
+) -> tuple[float, float]:
     """The seconds of the drafter's step and of the target's pass."""
     network = fresh_network(target, kind, **DRAFTERS[kind])
     # One anchor in 16 tokens, as in speculators' defaults.
@@ -56,7 +59,9 @@ def time_kind(target: Decoder, kind: str, documents: int, folder: Path) -> tuple
     graph, weights, buffers = nnx.split(network, nnx.Param, ...)
     frozen = Frozen(Teacher.of(target, network.draft_token_ids), graph, buffers)
     programs = Programs(
-        objective, create_optimizer(OptimizerSettings(), lambda _: 1e-3, target.dtype), weights
+        objective,
+        create_optimizer(OptimizerSettings(name=optimizer), lambda _: 1e-3, target.dtype),
+        weights,
     )
     state, gradient = programs.start(weights)
 
@@ -76,13 +81,18 @@ def main() -> None:
     parser.add_argument("--model", default=DRAFT_MODEL)
     parser.add_argument("--kinds", nargs="+", choices=DRAFTERS, default=["eagle3", "dspark"])
     parser.add_argument("--documents", type=int, default=8, help=f"of {PROMPT + ANSWER} tokens")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--optimizer", choices=["muon", "adamw"], default="muon")
     args = parser.parse_args()
-    target, tokens = load_model(args.model, dtype="bfloat16"), args.documents * (PROMPT + ANSWER)
+    target, tokens = load_model(args.model, dtype=args.dtype), args.documents * (PROMPT + ANSWER)
     title = f"Training tokens per second, {tokens:,} a step, {args.model}, {machine()}"
     print_header(title, ["Kind", "specjax", "speculators", "Ratio", "The target's pass"])
     for kind in args.kinds:
         with tempfile.TemporaryDirectory() as folder:
-            ours, target_pass = time_kind(target, kind, args.documents, Path(folder))
+            ours, target_pass = time_kind(
+                target, kind, args.documents, args.optimizer, Path(folder)
+            )
+            Path(folder, "setting.json").write_text(json.dumps([args.dtype, args.optimizer]))
             run_peer(args.python, "time", [Path(folder)])
             theirs = json.loads(Path(folder, "peer.json").read_text())
         rates = [f"{tokens / seconds:,.0f}" for seconds in (ours, theirs, target_pass)]

@@ -1,6 +1,6 @@
 """speculators' side of `training.py` and `speculators_check.py`, which run it with torch's Python.
 
-    PYTHON training_peer.py logits|time FOLDER...
+    PYTHON -P training_peer.py logits|time FOLDER...
 
 A folder holds an exported drafter and `batch.npz`, the packed tokens with the target's states.
 """
@@ -18,8 +18,7 @@ import torch
 from speculators import SpeculatorModel, SpeculatorModelConfig
 from speculators.train.optimizers import build_optimizers
 
-MUON_DEFAULTS = SimpleNamespace(
-    optimizer="muon",
+DEFAULTS = SimpleNamespace(
     lr=1e-3,
     weight_decay=0.01,
     muon_lr=1e-3,
@@ -85,12 +84,14 @@ def save_logits(folder: Path) -> None:
 def time_steps(folder: Path) -> None:
     """Its trainer's step. Flex attention, its default, has no gradient on a CPU."""
     model, inputs = load(folder, "sdpa")
+    dtype, optimizer_name = json.loads((folder / "setting.json").read_text())
     for name in ("hidden_states", "verifier_last_hidden_states"):
-        inputs[name] = inputs[name].bfloat16()
-    optimizers, seconds = build_optimizers(model.train(), MUON_DEFAULTS), []
+        inputs[name] = inputs[name].to(getattr(torch, dtype))
+    settings = SimpleNamespace(**vars(DEFAULTS), optimizer=optimizer_name)
+    optimizers, seconds = build_optimizers(model.train(), settings), []
     for _ in range(3):
         start = time.perf_counter()
-        with torch.autocast("cpu", dtype=torch.bfloat16):
+        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=dtype == "bfloat16"):
             _, loss, _ = model(**inputs)
         model.zero_grad()
         loss.backward()

@@ -12,6 +12,7 @@ PROBE_SHARE = 0.01  # Of the time, at most, is lost to retrying sizes that were 
 MEMORY_STEPS = 24  # A size's speed is averaged over about this many of its steps.
 TRIAL_STEPS = 6  # A size is not judged on fewer.
 HOPELESS_PRICE = 0.75  # Where even the first draft costs this many tokens, none is tried.
+CHEAP_PRICE = 0.25  # Only where the first draft costs less do prompts get extra work for drafters.
 MOST_SAVINGS = 8.0  # The plain steps that a size may lose in a dry spell, if it gained them before.
 MARGIN = 1.015  # Plain decoding must win by more than the clock's noise.
 
@@ -23,6 +24,10 @@ class Plan:
     shape: StepShape
     prices: np.ndarray
     max_steps: int
+
+    @property
+    def drafts_cheaply(self) -> bool:
+        return bool(self.prices.size and self.prices[0] < CHEAP_PRICE)
 
 
 class Budget(ABC):

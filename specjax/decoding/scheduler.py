@@ -68,7 +68,7 @@ class Scheduler:
         served = [(request, bool(request.step_lengths)) for request in self.running]
         if any(request.unread for request in self.running):
             expected = min(self._live() + len(self._waiting), self._size)
-            self._prefill(self._planner.budget(self._size).plan(expected).shape.drafts > 0)
+            self._prefill(self._planner.budget(self._size).plan(expected).drafts_cheaply)
         else:
             self._decode()
         for replica in self._replicas:

@@ -40,6 +40,7 @@ def test_prices_rise_with_the_cost_of_a_token(budget):
 
 def test_a_saturated_device_does_not_draft(budget):
     assert budget.plan(16).shape == PLAIN
+    assert [budget.plan(rows).drafts_cheaply for rows in (1, 12, 16)] == [True, True, False]
 
 
 def test_noise_does_not_bend_the_cost_curve():
