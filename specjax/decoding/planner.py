@@ -64,7 +64,7 @@ class Planner:
     def _measure(self, shape: StepShape, blank: Rows) -> CostCurve:
         """Times ever larger passes, spread over the rows, until arithmetic sets their cost."""
         controls = Controls(free_prices(shape), np.int32(1), np.bool_(False))
-        seconds = {}
+        seconds: dict[int, float] = {}
         for count in sorted({min(n, shape.tokens) for n in _TIMED_TOKENS}):
             reads = np.bincount(np.arange(count) % shape.rows, minlength=shape.rows)
             reads = np.minimum(reads, self._limits.max_length).astype(np.int32)
