@@ -47,7 +47,7 @@ def test_the_target_as_its_own_drafter_has_every_draft_accepted(plain, drafts):
     ("verifier", "tokens_per_step"),
     [
         (None, 51 / 25),
-        ("rejection", 49 / 25),
+        pytest.param("rejection", 49 / 25, marks=pytest.mark.slow),
         pytest.param("gumbel", 3871 / 2025, marks=pytest.mark.slow),
     ],
 )

@@ -14,10 +14,8 @@ DRAFTERS = {
 }
 # Trees meet windows, experts and shared caches; the other pairs are slow tests.
 QUICK = {
-    ("llama3_rope", "lookup"),
     ("llama_sharded_bf16", "other model"),
     ("mistral", "own tree"),
-    ("qwen3_moe", "lookup"),
     ("hunyuan_cla", "lookup"),
 }
 

@@ -51,7 +51,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("kind", "shape", "drafts", "layers"),
     [
-        ("eagle3", {}, 31, 2),
+        slow("eagle3", {}, 31, 2),
         slow("eagle3", {"depth": 5, "top_k": 1}, 5, None),
         slow("dflash", {}, 15, None),
         slow("multi_layer_eagle", {}, 15, 4),

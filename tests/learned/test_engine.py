@@ -59,7 +59,13 @@ def two_by_two():
     return jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])
 
 
-@pytest.mark.parametrize(("name", "on_mesh"), [*zip(ZLAB_CASES, (True, False, False))])
+@pytest.mark.parametrize(
+    ("name", "on_mesh"),
+    [
+        *((name, False) for name in ZLAB_CASES),
+        pytest.param(ZLAB_CASES[0], True, marks=pytest.mark.slow),
+    ],
+)
 def test_rounds_are_those_of_z_lab(name, on_mesh):
     case = golden(name)
     if on_mesh:

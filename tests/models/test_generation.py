@@ -13,7 +13,7 @@ import specjax
 from tests.models.cases import CASES, expected, square_mesh
 from tests.support import ROOT, TARGETS
 
-QUICK = (("hunyuan_v1_moe", "itself"), ("qwen2", "lookup"))
+QUICK = {("hunyuan_v1_moe", "itself")}
 PAIRS = [
     pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow)
     for pair in product(CASES, ["lookup", "itself", "plain"])

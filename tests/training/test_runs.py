@@ -51,7 +51,7 @@ def data(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "kind",
-    [k if k in ("eagle3", "dspark") else pytest.param(k, marks=pytest.mark.slow) for k in KINDS],
+    [k if k == "dspark" else pytest.param(k, marks=pytest.mark.slow) for k in KINDS],
 )
 def test_an_overfitted_drafter_is_accepted_in_decoding(kind, data, tmp_path, capsys):
     drafter = {"kind": kind, **KINDS[kind]}
