@@ -54,7 +54,7 @@ def test_each_device_holds_half_of_the_cache():
 )
 def test_logits_on_a_mesh(case, shape, names):
     mesh = jax.make_mesh(shape, names, devices=jax.devices()[: np.prod(shape)])
-    model, wanted = load_model(TARGETS / case, mesh=mesh), expected(case)
+    model, wanted = load_model(TARGETS / case, dtype="float32", mesh=mesh), expected(case)
     logits = model(wanted["input_ids"])
     assert_close(logits, wanted["logits"])
     assert share(logits) == (0.5 if len(shape) == 2 else 1)
