@@ -94,7 +94,7 @@ class PagedCache:
         mesh: Mesh | None,
     ) -> Self:
         """An empty cache of this back end."""
-        shape = (num_pages, page_size, kv_heads * (round_up(head_dim, cls.head_multiple)))
+        shape = (num_pages, page_size, kv_heads * round_up(head_dim, cls.head_multiple))
         # XLA:CPU would convert a whole pool of 16-bit floats in order to update one slot.
         as_bits = hardware() == "cpu" and dtype.itemsize == 2
         spec = P(None, None, head_axes(mesh, kv_heads))

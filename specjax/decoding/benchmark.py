@@ -12,7 +12,7 @@ from specjax.decoding.completion import Completion
 from specjax.decoding.engine import Engine, TemplateExtras
 from specjax.decoding.inputs import as_list, settings_per_prompt
 from specjax.prompts import Prompt, Row, is_conversation, naming_rows, read_rows
-from specjax.sampling.params import UNSET, as_python
+from specjax.sampling.params import UNSET
 
 OVERALL = "overall"
 SPEC_BENCH_NEW_TOKENS = 1024
@@ -154,7 +154,6 @@ def _rows(prompts: Any, task: str = "prompts") -> Iterator[Row]:
     else:
         holds_rows = is_conversation(prompts) and "role" not in prompts[0]
         for index, item in enumerate(prompts if holds_rows else as_list(prompts, "prompts")):
-            item = as_python(item)
             data = item if isinstance(item, Mapping) else {"prompt": item}
             yield item if isinstance(item, Row) else Row(data, f"{task}[{index}]", task)
 

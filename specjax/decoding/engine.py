@@ -135,9 +135,7 @@ class Engine:
                 rows.append(scheduler.propose(self._limits.max_drafts))
                 scheduler.suspend()
         proposals = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *rows)
-        return replace(
-            proposals, proposal_probs=None, no_proposals=not proposals.proposal_lens.any()
-        )
+        return replace(proposals, no_proposals=not proposals.proposal_lens.any())
 
     def update_weights(self, weights: Decoder | Mapping[str, Any] | Iterable[Any]) -> None:
         """Gives the target new weights, without compiling, and drops cached prefixes.

@@ -1,7 +1,7 @@
 """The functions that an engine compiles, and how they are spread over a mesh."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -106,7 +106,9 @@ def propose_program(shape: StepShape) -> Program:
         rows, controls = inputs
         context = draft_context(shape, target, rows, controls)
         proposed, after = drafter.get_spec_proposals(state.drafter, context, shape.drafts)
-        return State(state.cache, after), select_drafts(proposed, context, controls.prices)[0]
+        selected, _ = select_drafts(proposed, context, controls.prices)
+        # Greedy drafts are drawn from no distribution.
+        return State(state.cache, after), replace(selected, proposal_probs=None)
 
     return propose
 

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from specjax.checkpoints import Checkpoint, load_model
 from specjax.decoding import load
+from specjax.decoding.programs import count_replicas
 from specjax.drafters import load_drafter
 from specjax.drafters.learned import DraftNetwork, save_network, serve_command
 from specjax.models import Decoder
@@ -26,7 +27,7 @@ from specjax.training.objectives import Objective, create_objective
 from specjax.training.optimizer import create_optimizer, create_schedule
 from specjax.training.packing import Corpus
 from specjax.training.run_folder import claim, wait_for_all
-from specjax.training.trainer import Trainer, replica_count
+from specjax.training.trainer import Trainer
 
 # These may change when a run resumes. With more `steps`, the schedule stretches.
 _FREE_KEYS = {"steps", "output", "eval_every", "save_every", "reuse_gib", "mesh", "distributed"}
@@ -139,7 +140,7 @@ def _load_target(config: TrainConfig, mesh: Mesh | None) -> Decoder:
 
 
 def _batch_size(config: TrainConfig, mesh: Mesh | None) -> int:
-    replicas = replica_count(mesh)
+    replicas = count_replicas(mesh)
     if config.batch_size and config.batch_size % replicas:
         raise ValueError(
             f"batch_size is {config.batch_size}; it must be a multiple of the mesh's {replicas} "

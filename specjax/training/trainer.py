@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
+from specjax.decoding.programs import count_replicas
 from specjax.drafters.learned import DraftNetwork
 from specjax.models import Decoder
-from specjax.models.sharding import axes_size, data_axes
+from specjax.models.sharding import data_axes
 from specjax.training.metrics import Metrics
 from specjax.training.objectives import Batch, Objective
 from specjax.training.packing import Corpus, Pack
@@ -135,7 +136,7 @@ class Trainer:
         self, packs: Sequence[Pack], rng: np.random.Generator
     ) -> Iterator[tuple[Batch, TargetStates]]:
         """The packs, one to each data replica at a time. Empty ones fill up the last pass."""
-        replicas = replica_count(self._frozen.teacher.model.mesh)
+        replicas = count_replicas(self._frozen.teacher.model.mesh)
         packs = [*packs, *[()] * (-len(packs) % replicas)]
         sequences = [self._corpus.read(members) for members in packs]
         slots = [self._objective.choose_slots(sequence, rng) for sequence in sequences]
@@ -156,8 +157,3 @@ class Trainer:
 
 def _pooled(results: Sequence[Metrics]) -> Metrics:
     return jax.tree.map(lambda *pairs: np.sum(pairs, axis=0), *jax.device_get(results))
-
-
-def replica_count(mesh: Mesh | None) -> int:
-    """How many sequences one pass takes."""
-    return axes_size(mesh, data_axes(mesh))

@@ -38,9 +38,8 @@ def vmem_limit() -> int:
 def vmem_bytes(shape: Sequence[int | None], dtype: Any) -> int:
     """The size of an array in VMEM, where its last two axes are padded to whole tiles."""
     *leading, rows, columns = (1, *(size for size in shape if size is not None))
-    column_bytes = rows * jnp.dtype(dtype).itemsize
-    column_bytes += -column_bytes % _SUBLANE_BYTES
-    return math.prod(leading) * column_bytes * (round_up(columns, LANES))
+    column_bytes = round_up(rows * jnp.dtype(dtype).itemsize, _SUBLANE_BYTES)
+    return math.prod(leading) * column_bytes * round_up(columns, LANES)
 
 
 def launch(
