@@ -31,10 +31,9 @@ def hardware(mesh: Mesh | AbstractMesh | None = None) -> Hardware:
 def compiler_options() -> dict[str, Any]:
     """XLA options for the outermost `jax.jit` of a decoding loop."""
     if hardware() in ("hopper", "gpu"):
-        # Captures the whole loop as one CUDA graph, so that the host launches it once.
-        commands = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
         return {
-            "xla_gpu_enable_command_buffer": f"{commands},COLLECTIVES",
+            # Loops stay out of CUDA graphs, as by default: in jax 0.11.2 captured ones give wrong
+            # tokens or never end. With a size of 1, all that lies between loops is captured.
             "xla_gpu_graph_min_graph_size": 1,
             # This pass counts a donated cache twice, and repeats products to save that memory.
             "xla_disable_hlo_passes": "rematerialization",

@@ -60,7 +60,7 @@ def check_in_place(report):
     assert report.registers and report.spilled_bytes == 0 and not report.slowdowns
     assert report.aliased_bytes >= 0.99 * CACHE_BYTES
     assert report.temporary_bytes < 100 << 20
-    assert ".remat" not in report.hlo and report.loops_captured
+    assert ".remat" not in report.hlo and not report.captures_a_loop
 
 
 @pytest.mark.parametrize("layers", [2, slow(None)])
