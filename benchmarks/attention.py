@@ -17,7 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.attention_cases import Case, attempt, cases, milliseconds
+from benchmarks.attention_cases import Case, cases
+from benchmarks.timing import attempt, milliseconds
 from benchmarks.workload import machine, print_header, print_row
 from specjax.attention import (
     PAGE_SIZE,
@@ -170,7 +171,7 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves torch some memory.
     on_cpu = hardware() == "cpu"
     size = "toy" if args.toy else "cpu" if on_cpu else "accelerator"
-    print(f"{machine() if on_cpu else jax.devices()[0].device_kind}, jax {jax.__version__}")
+    print(f"{machine()}, jax {jax.__version__}")
     if on_cpu:  # First, while the peak is still its own.
         length = 256 if args.toy else 16384
         print(f"\nPeak memory with gradients at {length} tokens: {peak_memory(length):.2f} GiB")

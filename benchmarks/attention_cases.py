@@ -1,7 +1,5 @@
 """The cases of `attention.py`. It imports neither JAX nor torch, since both sides use it."""
 
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,26 +60,3 @@ def cases(size: str) -> list[Case]:
         return causal + [Case(mask, 2048, 8, 2, 64, "float32") for mask in masks]
     causal = [Case("causal", length, 32, 8, 128, "bfloat16") for length in (4096, 8192, 16384)]
     return causal + [Case(mask, 8192, 32, 8, 128, "bfloat16") for mask in masks]
-
-
-def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """The median of three runs, each of enough calls to hide the cost of waiting for the device."""
-
-    def run(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            result = call()
-        wait(result)
-        return (time.perf_counter() - start) / calls
-
-    run(1)  # Compiles.
-    calls = min(int(0.1 / run(1)) + 1, 100)
-    return 1000 * statistics.median(run(calls) for _ in range(3))
-
-
-def attempt(measure: Callable[[], float]) -> float | str:
-    """A peer's figure, or why there is none."""
-    try:
-        return measure()
-    except Exception as error:
-        return f"fails ({type(error).__name__})"

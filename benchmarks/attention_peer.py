@@ -10,7 +10,8 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.attention_cases import Case, attempt, cases, milliseconds
+from benchmarks.attention_cases import Case, cases
+from benchmarks.timing import attempt, milliseconds
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

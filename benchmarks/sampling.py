@@ -62,7 +62,7 @@ def main() -> None:
     tokens = random.integers(1, VOCAB, (1, LENGTH))
     history = sampling.TokenHistory(tokens, np.array([LENGTH // 2]), np.array([LENGTH // 4]))
 
-    title = f"Sampling on {jax.devices()[0].device_kind}, {machine()}"
+    title = f"Sampling on {machine()}"
     print_header(title, ["Option", "Verification, ms", "Drafter's call, ms"])
     for name, options in OPTIONS.items():
         params = sampling.SamplingParams(**options).resolve({}, VOCAB)

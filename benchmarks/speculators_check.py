@@ -68,9 +68,7 @@ def export_for_peer(
 
 
 def run_peer(python: str, task: str, folders: list[Path]) -> None:
-    script = Path(__file__).with_name("training_peer.py")
-    # Without -P, transformers would import our kernels.py as the package of that name.
-    subprocess.run([python, "-P", script, task, *folders], check=True)
+    subprocess.run([python, "-m", "benchmarks.training_peer", task, *folders], check=True)
 
 
 def shaken(network: DraftNetwork) -> DraftNetwork:

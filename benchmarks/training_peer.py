@@ -1,6 +1,6 @@
 """speculators' side of `training.py` and `speculators_check.py`, which run it with torch's Python.
 
-    PYTHON -P training_peer.py logits|time FOLDER...
+    PYTHON -m benchmarks.training_peer logits|time FOLDER...
 
 A folder holds an exported drafter and `batch.npz`, the packed tokens with the target's states.
 """
@@ -8,7 +8,6 @@ A folder holds an exported drafter and `batch.npz`, the packed tokens with the t
 import importlib
 import json
 import sys
-import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -18,6 +17,9 @@ import torch
 from speculators import SpeculatorModel, SpeculatorModelConfig
 from speculators.train.optimizers import build_optimizers
 
+from benchmarks.timing import milliseconds
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEFAULTS = SimpleNamespace(
     lr=1e-3,
     weight_decay=0.01,
@@ -29,7 +31,7 @@ DEFAULTS = SimpleNamespace(
 )
 
 
-def load(folder: Path, attention: str) -> tuple[torch.nn.Module, dict]:
+def load(folder: Path, attention: str, loss: str = "eager") -> tuple[torch.nn.Module, dict]:
     """The drafter as speculators loads it, and the arguments of its forward pass."""
     config = SpeculatorModelConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = attention
@@ -50,7 +52,7 @@ def load(folder: Path, attention: str) -> tuple[torch.nn.Module, dict]:
         inputs = {name: tensor[:, follows] for name, tensor in inputs.items()}
     settings = model.get_trainer_kwargs(
         loss_fn="kl_div",
-        loss_implementation="eager",  # The fused losses need a GPU.
+        loss_implementation=loss,
         ttt_steps=3,
         ttt_step_loss_decay=1.0,
         max_anchors=batch["anchors"].shape[1] if "anchors" in batch else 0,
@@ -82,24 +84,27 @@ def save_logits(folder: Path) -> None:
 
 
 def time_steps(folder: Path) -> None:
-    """Its trainer's step. Flex attention, its default, has no gradient on a CPU."""
-    model, inputs = load(folder, "sdpa")
+    """Its trainer's step. Its defaults, flex attention and the fused loss, need a GPU."""
+    kernels = ("simple_flex_attention", "fused") if DEVICE == "cuda" else ("sdpa", "eager")
+    model, inputs = load(folder, *kernels)
+    inputs |= {name: x.to(DEVICE) for name, x in inputs.items() if torch.is_tensor(x)}
     dtype, optimizer_name = json.loads((folder / "setting.json").read_text())
     for name in ("hidden_states", "verifier_last_hidden_states"):
         inputs[name] = inputs[name].to(getattr(torch, dtype))
     settings = SimpleNamespace(**vars(DEFAULTS), optimizer=optimizer_name)
-    optimizers, seconds = build_optimizers(model.train(), settings), []
-    for _ in range(3):
-        start = time.perf_counter()
-        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=dtype == "bfloat16"):
+    optimizers = build_optimizers(model.to(DEVICE).train(), settings)
+
+    def step() -> None:
+        with torch.autocast(DEVICE, dtype=torch.bfloat16, enabled=dtype == "bfloat16"):
             _, loss, _ = model(**inputs)
         model.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.step()
-        seconds.append(time.perf_counter() - start)
-    (folder / "peer.json").write_text(json.dumps(min(seconds)))
+
+    time = milliseconds(step, lambda _: DEVICE == "cpu" or torch.cuda.synchronize())
+    (folder / "peer.json").write_text(json.dumps(time))
 
 
 if __name__ == "__main__":

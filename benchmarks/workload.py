@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import jax
+
 from specjax.checkpoints import Checkpoint, Tokenizer
 from specjax.prompts import as_conversation, read_rows
 
@@ -38,6 +40,9 @@ class Workload:
     def chat(self, prompt: str) -> list[int]:
         return self.tokenizer.encode_chat(as_conversation(prompt))
 
+    def everything(self) -> list[tuple[str, list[int]]]:
+        return [(task, self.chat(p)) for task, prompts in self._tasks.items() for p in prompts]
+
     def spread(self, per_task: int) -> list[tuple[str, list[int]]]:
         """Evenly spaced prompts of each task, with the tasks taking turns."""
         return [
@@ -61,6 +66,8 @@ class Workload:
 
 
 def machine() -> str:
+    if (device := jax.devices()[0]).platform != "cpu":
+        return device.device_kind
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     fields = {k.strip(): v.strip() for k, _, v in (line.partition(":") for line in lines)}

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int8
 from specjax.attention.config import check_size
 from specjax.attention.mask_program import KEY, QUERY, MaskProgram, tabulate
 from specjax.attention.masks import MaskMod, check_coverage
-from specjax.hardware import round_up
+from specjax.hardware import hardware, round_up
 
 EMPTY, PARTIAL, FULL = range(3)
 _GLYPHS = ("· ", "░░", "██")
@@ -126,4 +126,7 @@ def _survey(program: MaskProgram, shape: tuple[int, ...], block_size: int) -> Ar
         some, every = pairs.any(QUERY).reshape(by_block), pairs.all(QUERY).reshape(by_block)
         return classify(some.any(-1), every.all(-1))
 
-    return jnp.moveaxis(lax.map(strip, queries.reshape(-1, block_size)), 0, QUERY)
+    # On an accelerator, one strip is over before the next can be launched.
+    together = None if hardware() == "cpu" else 16
+    strips = lax.map(strip, queries.reshape(-1, block_size), batch_size=together)
+    return jnp.moveaxis(strips, 0, QUERY)

@@ -12,6 +12,8 @@ from jaxtyping import Array, Float, Int
 from specjax.hardware import hardware, precision_for
 from specjax.linear.int8 import Int8Weight
 
+_MANY_ROWS = 32  # With fewer, a product's time goes to reading the weight.
+
 
 class Norm(NamedTuple):
     """An RMS norm's parameters."""
@@ -44,9 +46,20 @@ def product(x: Float[Array, "*rows in"], weight: Array | Int8Weight) -> Float[Ar
 
 
 def _contract(x: Array, weight: Array, dtype: DTypeLike) -> Array:
+    if x.dtype == jnp.bfloat16 and x.size >= _MANY_ROWS * x.shape[-1] and _emulates_bfloat16():
+        return _contract(x.astype(jnp.float32), weight.astype(jnp.float32), "float32").astype(dtype)
     return jnp.einsum(
         "...k,nk->...n", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype
     )
+
+
+def _emulates_bfloat16() -> bool:
+    """Without bf16 instructions, XLA's CPU products give the same in float32, and sooner."""
+    if hardware() != "cpu":
+        return False
+    from specjax.cpu.vectors import HAS_BF16
+
+    return not HAS_BF16
 
 
 @jax.custom_jvp

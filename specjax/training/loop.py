@@ -32,11 +32,10 @@ class Loop:
         config: TrainConfig,
         trainer: Trainer,
         corpus: Corpus,
-        batch_size: int,
         schedule: optax.Schedule,
     ) -> None:
         self._config, self._trainer, self._corpus = config, trainer, corpus
-        self._batch_size, self._schedule = batch_size, jax.jit(schedule)
+        self._batch_size, self._schedule = trainer.batch_size, jax.jit(schedule)
         self._checkpoints = Checkpoints(config.output)
         self._start = self._checkpoints.step or 0
         self._log = MetricsLog(config.output, self._start)

@@ -28,6 +28,7 @@ from specjax.training.teacher import TargetStates, Teacher
 _CHUNK_WEIGHTS = nnx.All(
     nnx.Param, nnx.Any(nnx.PathContains("markov_w2"), nnx.PathContains("candidate_selector"))
 )
+_CHAIN_WEIGHTS = nnx.All(nnx.Param, nnx.Any(nnx.PathContains("layers"), nnx.PathContains("norm")))
 
 
 class Slots(NamedTuple):
@@ -48,11 +49,12 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The loss of one kind of drafter. `chunk_logits` bounds the logits that exist at a time."""
+    """The loss of one kind of drafter, with the most logits and chains that exist at a time."""
 
     settings: LossSettings
     drafter: DrafterConfig
     chunk_logits: int
+    chunk_chains: int
 
     def choose_slots(self, packed: Packed, rng: np.random.Generator) -> Slots:
         """For one sequence, on the host."""
@@ -63,43 +65,63 @@ class Objective:
     ) -> tuple[Float[Array, ""], metrics.Metrics]:
         raise NotImplementedError
 
-    def _chunk_size(self, batch: Batch) -> int:
-        rows = self.chunk_logits // (batch.slots.mask.shape[-1] * self.drafter.draft_vocab_size)
-        return 1 << max(rows.bit_length() - 1, 0)
+    def _chunk_size(self, mask: Array) -> int:
+        """Rows whose logits fit, and that divide those of `mask` about evenly."""
+        _, rows, slots = mask.shape
+        chunks = -(-rows * slots * self.drafter.draft_vocab_size // self.chunk_logits)
+        return -(-rows // chunks)
 
 
 class TrainingTimeTest(Objective):
-    """EAGLE-3 and multi-layer EAGLE: every row drafts a chain from the true tokens.
+    """EAGLE-3 and multi-layer EAGLE: rows draft chains from the true tokens.
 
-    Drafts are grouped by the position of their teacher, so its logits are computed once.
+    Chains are taken a chunk at a time, and only those that reach a supervised token.
     """
 
     def choose_slots(self, packed: Packed, rng: np.random.Generator) -> Slots:
         steps = np.arange(self.settings.ttt_steps or self.drafter.depth)
-        return Slots(packed.loss_mask[:, None] & (packed.positions[:, None] > steps))
+        read = np.arange(len(packed.positions))[:, None] + 1 + steps
+        supervised, positions = (
+            np.pad(column, (0, len(steps)))[read] for column in (packed.loss_mask, packed.positions)
+        )
+        return Slots(supervised & (positions > steps))
 
     def loss(
         self, network: Any, teacher: Teacher, batch: Batch, states: TargetStates
     ) -> tuple[Float[Array, ""], metrics.Metrics]:
-        mask = batch.slots.mask
+        mask, docs = batch.slots.mask, _documents(batch, states)
         steps = mask.shape[-1]
-        hidden = network.unroll(teacher.model, _documents(batch, states), steps)
-        by_teacher = jnp.stack([jnp.roll(hidden[s], s + 1, axis=1) for s in range(steps)], axis=2)
+        start = network.start_chains(teacher.model, docs, steps)
         scale = self.settings.ttt_step_decay ** jnp.arange(steps) / (batch.totals + 1e-5)
-        fixed = jax.lax.stop_gradient(network)
+        graph, chain_weights, others = nnx.split(network, _CHAIN_WEIGHTS, ...)  # type: ignore[misc]
+        fixed, others = jax.lax.stop_gradient((network, others))
         head = _draft_head(fixed, teacher)
 
-        def chunk_loss(_: None, hidden: Array, labels: tuple[Array, Array]) -> tuple[Array, Any]:
+        def logits_loss(_: None, hidden: Array, labels: tuple[Array, Array]) -> tuple[Array, Any]:
             last, mask = labels
             pair = Comparison(fixed.logits(head, hidden), teacher.logits(last)[:, :, None])
             losses = jnp.where(mask, scale * pair.loss(self.settings.terms), 0)
             return losses.sum(), (pair.correct, pair.overlap)
 
-        labels, needed = (states.last, mask), mask.any(axis=-1)
-        loss, results = chunked_sum(
-            chunk_loss, None, by_teacher, labels, needed, self._chunk_size(batch)
+        def chains_loss(shared: Any, by_row: Array, labels: tuple[Array, Array]) -> Any:
+            (weights, context), (rows, mask) = shared, labels
+            hidden = nnx.merge(graph, weights, others).run_chains(
+                teacher.model, docs, start._replace(by_row=by_row, shared=context), rows, steps
+            )
+            # If a draft counts, so do those of the same token from all the rows up to it. Those
+            # rows follow each other here too, and the teacher's logits are computed once for all.
+            hidden, mask = _by_teacher(hidden), _by_teacher(mask)
+            teachers = 1 + jnp.concatenate([rows, rows[:, -1:] + jnp.arange(1, steps)], axis=1)
+            labels, needed = (take_rows(states.last, teachers), mask), mask.any(axis=-1)
+            loss, results = chunked_sum(
+                logits_loss, None, hidden, labels, needed, self._chunk_size(mask)
+            )
+            return loss, jax.tree.map(_by_chain, results)
+
+        shared, labels = (chain_weights, start.shared), (jnp.indices(mask.shape[:2])[1], mask)
+        loss, (correct, overlap) = chunked_sum(
+            chains_loss, shared, start.by_row, labels, mask.any(axis=-1), self.chunk_chains
         )
-        correct, overlap, mask = map(_by_chain, (*results, mask))
         return loss, metrics.acceptance(correct, overlap, mask) | metrics.step_accuracies(
             correct, mask
         )
@@ -150,7 +172,7 @@ class AnchoredBlocks(Objective):
 
         labels, needed = (last, previous[:, :, first:], mask), mask.any(axis=-1)
         loss, (correct, picked, overlap) = chunked_sum(
-            chunk_loss, chunk_weights, rows, labels, needed, self._chunk_size(batch)
+            chunk_loss, chunk_weights, rows, labels, needed, self._chunk_size(mask)
         )
         if self.drafter.enable_confidence_head:
             confidence = network.confidence_logits(hidden, previous)[:, :, first:]
@@ -187,7 +209,8 @@ class AnchoredBlocks(Objective):
 def create_objective(settings: LossSettings, drafter: DrafterConfig) -> Objective:
     kind = AnchoredBlocks if drafter.kind in BLOCK_KINDS else TrainingTimeTest
     # A CPU is fastest while a chunk stays in its caches, an accelerator with large products.
-    return kind(settings, drafter, chunk_logits=2**21 if hardware() == "cpu" else 2**27)
+    chunks = (2**21, 128) if hardware() == "cpu" else (2**28, 2048)
+    return kind(settings, drafter, *chunks)
 
 
 def _draft_head(network: Any, teacher: Teacher) -> Array:
@@ -199,7 +222,13 @@ def _documents(batch: Batch, states: TargetStates) -> Documents:
     return Documents(packed.token_ids, packed.positions, packed.document_ids, states.tapped)
 
 
+def _by_teacher(by_chain: Array) -> Array:
+    """Moves step s down by s rows, to the row whose first step drafts the same token."""
+    steps, rest = by_chain.shape[2], [(0, 0)] * (by_chain.ndim - 3)
+    moved = [jnp.pad(by_chain[:, :, s], [(0, 0), (s, steps - 1 - s), *rest]) for s in range(steps)]
+    return jnp.stack(moved, axis=2)
+
+
 def _by_chain(by_teacher: Array) -> Array:
-    """Moves each step's entries back to the row whose chain they belong to."""
-    steps = range(by_teacher.shape[-1])
-    return jnp.stack([jnp.roll(by_teacher[..., s], -s - 1, axis=1) for s in steps], axis=-1)
+    _, rows, steps = by_teacher.shape
+    return jnp.stack([by_teacher[:, s : s + rows - steps + 1, s] for s in range(steps)], axis=2)

@@ -58,7 +58,7 @@ def orthogonalize(update: Float[Array, "m n"], dtype: DTypeLike) -> Float[Array,
     def iterate(_: int, x: Array) -> Array:
         gram = matmul(x, x)
         factor = first * identity + third * gram + fifth * matmul(gram, gram, out_dtype=jnp.float32)
-        return factor.astype(dtype) @ x
+        return matmul(factor.astype(dtype), x.T)
 
     start = (update / (jnp.linalg.norm(update) + 1e-12)).astype(dtype)
     return (

@@ -65,12 +65,13 @@ def train(
         jax.distributed.initialize()
     mesh = auto_mesh(mesh or create_mesh(config.mesh))
     digests = [file_digest(file.path) for file in config.data]
-    with claim(config.output, _identity(config, digests, mesh)):
+    batch_size = _batch_size(config, mesh)
+    with claim(config.output, _identity(config, digests, mesh) | {"batch_size": batch_size}):
         target = _load_target(config, mesh)
         create_network = plan_network(config, target)
         corpus = prepare_corpus(config, digests, target)
         with use_mesh(target.mesh):
-            network, metrics = _fit(config, create_network(corpus), target, corpus)
+            network, metrics = _fit(config, create_network(corpus), target, corpus, batch_size)
             save_network(network, target, config.output)
         wait_for_all("exported")
         depth = network.config.chain_length
@@ -85,9 +86,8 @@ def train(
 
 
 def _fit(
-    config: TrainConfig, network: DraftNetwork, target: Decoder, corpus: Corpus
+    config: TrainConfig, network: DraftNetwork, target: Decoder, corpus: Corpus, batch_size: int
 ) -> tuple[DraftNetwork, dict[str, float]]:
-    batch_size = _batch_size(config, target.mesh)
     epochs = config.steps * batch_size / corpus.epoch_length
     say(f"{corpus}; {config.steps:,} steps of {batch_size} make {epochs:.3g} epochs.")
     # A host holds only its own part of the states, and one epoch has no use for them.
@@ -101,9 +101,10 @@ def _fit(
         corpus,
         objective,
         create_optimizer(config.optimizer, schedule, target.dtype),
+        batch_size,
         reuse_bytes=int(config.reuse_gib * 2**30) if reuses else 0,
     )
-    metrics = Loop(config, trainer, corpus, batch_size, schedule).run()
+    metrics = Loop(config, trainer, corpus, schedule).run()
     return trainer.network, metrics
 
 
@@ -121,7 +122,6 @@ def _identity(config: TrainConfig, digests: list[str], mesh: Mesh | None) -> dic
     settings = config.model_dump(mode="json", exclude=_FREE_KEYS)
     # A run that diverged goes on with gentler updates.
     del settings["optimizer"]["learning_rate"], settings["optimizer"]["clip"]
-    settings["batch_size"] = _batch_size(config, mesh)
     for file, digest in zip(settings["data"], digests):
         file["path"] = f"sha256:{digest}"
     if config.drafter.start_from:

@@ -46,10 +46,17 @@ def _loss(
 
 
 class Programs:
-    """`accumulate` and `update` make a step. They keep each array in the sharding it came in."""
+    """`accumulate` and `update` make a step. They keep each array in the sharding it came in.
+
+    In steps of a `single_pass`, each gradient just overwrites the one before.
+    """
 
     def __init__(
-        self, objective: Objective, optimizer: optax.GradientTransformation, weights: nnx.State
+        self,
+        objective: Objective,
+        optimizer: optax.GradientTransformation,
+        weights: nnx.State,
+        single_pass: bool,
     ) -> None:
         placement = jax.tree.map(lambda leaf: leaf.sharding, weights)
         first = jax.tree.leaves(placement)[0]
@@ -70,10 +77,12 @@ class Programs:
         def start(weights: nnx.State) -> tuple[TrainState, nnx.State]:
             return TrainState(weights, optimizer.init(weights)), optax.tree.zeros_like(weights)
 
-        @functools.partial(jax.jit, donate_argnums=0, out_shardings=(placement, replicated))
+        @functools.partial(
+            jax.jit, donate_argnums=0, keep_unused=True, out_shardings=(placement, replicated)
+        )
         def accumulate(gradient: nnx.State, *inputs: Any) -> tuple[nnx.State, Metrics]:
             part, metrics = jax.grad(_loss, argnums=1, has_aux=True)(objective, *inputs)
-            return optax.tree.add(gradient, part), metrics
+            return part if single_pass else optax.tree.add(gradient, part), metrics
 
         @functools.partial(
             jax.jit, donate_argnums=(0, 1), out_shardings=(state_placement, placement, replicated)
@@ -81,7 +90,8 @@ class Programs:
         def update(state: TrainState, gradient: nnx.State) -> tuple[TrainState, nnx.State, Array]:
             change, moments = optimizer.update(gradient, state.optimizer, state.weights)
             state = TrainState(optax.apply_updates(state.weights, change), moments)
-            return state, optax.tree.zeros_like(gradient), optax.tree.norm(gradient)
+            cleared = gradient if single_pass else optax.tree.zeros_like(gradient)
+            return state, cleared, optax.tree.norm(gradient)
 
         self.replicated = replicated
         self.start, self.accumulate, self.update = start, accumulate, update
@@ -100,13 +110,15 @@ class Trainer:
         corpus: Corpus,
         objective: Objective,
         optimizer: optax.GradientTransformation,
+        batch_size: int,
         reuse_bytes: int,
     ) -> None:
         graph, weights, buffers = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
         self._frozen = Frozen(Teacher.of(target, network.draft_token_ids), graph, buffers)
         self._corpus, self._objective = corpus, objective
         self._states = StateCache(target, network.config.taps, reuse_bytes)
-        self._programs = Programs(objective, optimizer, weights)
+        self.batch_size, self._replicas = batch_size, count_replicas(target.mesh)
+        self._programs = Programs(objective, optimizer, weights, batch_size == self._replicas)
         self.state, self._gradient = self._programs.start(weights)
 
     @property
@@ -114,7 +126,7 @@ class Trainer:
         return nnx.merge(self._frozen.graph, self.state.weights, self._frozen.buffers)
 
     def accumulate(self, packs: Sequence[Pack], rng: np.random.Generator) -> Metrics:
-        """Adds the gradient of the mean loss over `packs`."""
+        """Finds the gradient of the mean loss over a step's `batch_size` packs."""
         results = []
         for batch, states in self._passes(packs, rng):
             self._gradient, metrics = self._programs.accumulate(
@@ -136,7 +148,7 @@ class Trainer:
         self, packs: Sequence[Pack], rng: np.random.Generator
     ) -> Iterator[tuple[Batch, TargetStates]]:
         """The packs, one to each data replica at a time. Empty ones fill up the last pass."""
-        replicas = count_replicas(self._frozen.teacher.model.mesh)
+        replicas = self._replicas
         packs = [*packs, *[()] * (-len(packs) % replicas)]
         sequences = [self._corpus.read(members) for members in packs]
         slots = [self._objective.choose_slots(sequence, rng) for sequence in sequences]

@@ -3,11 +3,17 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
+from specjax.attention.backends import native_kernel
+from specjax.hardware import hardware
+
 
 @pytest.fixture(params=["xla", "pallas_gpu", "pallas_tpu"])
 def implementation(request, capsys):
     """Each back end in turn. The interpreters look for races, which they only print."""
-    if request.param != "xla":
+    if hardware() != "cpu":
+        if request.param not in ("xla", native_kernel()):
+            pytest.skip("the interpreters need a CPU")
+    elif request.param != "xla":
         request.getfixturevalue(f"{request.param}_interpreter")
     yield request.param
     assert "RACE DETECTED" not in capsys.readouterr().out
@@ -16,7 +22,7 @@ def implementation(request, capsys):
 @pytest.fixture
 def mesh_axis(implementation):
     """The size of a mesh's axes. On several devices the GPU interpreter can run out of threads."""
-    return 1 if implementation == "pallas_gpu" else 2
+    return 1 if implementation == "pallas_gpu" or jax.device_count() < 4 else 2
 
 
 @pytest.fixture

@@ -55,6 +55,7 @@ class FlashCase:
 
         return jax.jit(run)(self.q, self.k, self.v, self.d_out)
 
+    @jax.default_matmul_precision("highest")
     def dense(self, q, k, v):
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
         k, v = (jnp.repeat(x, self.heads // self.kv_heads, axis=2) for x in (k, v))

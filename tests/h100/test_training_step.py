@@ -40,7 +40,7 @@ def training_step(mesh, target_config, changes):
     graph, weights, buffers = nnx.split(network, nnx.Param, ...)
     objective = create_objective(recipe.loss, drafter)
     optimizer = create_optimizer(recipe.optimizer, lambda _: 1e-3, target.dtype)
-    programs = Programs(objective, optimizer, weights)
+    programs = Programs(objective, optimizer, weights, single_pass=False)
     packed = pack([], recipe.sequence_length)
     slots = objective.choose_slots(packed, np.random.default_rng(0))
     totals = slots.mask.sum(axis=0, dtype=np.float32)

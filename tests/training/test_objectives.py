@@ -46,9 +46,9 @@ class Case:
         self.states = TargetStates(tapped[:, None], self.target.norm(last[None]))
 
     def loss_function(self, **settings):
-        """The loss as a function of the weights, in chunks of four rows."""
+        """The loss as a function of the weights, in chunks of a few rows."""
         objective = create_objective(LossSettings(**settings), self.network.config)
-        objective = dataclasses.replace(objective, chunk_logits=1600)
+        objective = dataclasses.replace(objective, chunk_logits=1600, chunk_chains=7)
         if "anchors" in self.expected:
             anchors = self.expected["anchors"].astype(np.int32)
             slots = objective.slots_at(self.packed, anchors, self.expected["anchor_valid"])
@@ -137,6 +137,7 @@ def test_losses_stay_finite_for_extreme_logits():
     assert all(np.isfinite(part).all() for part in jax.jit(function)(logits))
 
 
+@jax.default_matmul_precision("highest")
 def test_chunks_give_the_gradient_of_the_whole():
     rng = np.random.default_rng(0)
     weights, rows = rng.normal(size=(3, 5)), rng.normal(size=(2, 11, 3))

@@ -10,9 +10,11 @@ from specjax.drafters.learned.attending import attend_packed, layer_masks
 from specjax.drafters.learned.config import DrafterConfig
 from specjax.drafters.learned.network import (
     Attend,
+    ChainNetwork,
+    ChainStart,
     Documents,
-    DraftNetwork,
     Hidden,
+    Rows,
     Tapped,
     norm_of,
 )
@@ -45,7 +47,7 @@ class EagleLayer(DecoderLayer):
         return normed if self.norm_before_residual else hidden, self.self_attn.project(both, angles)
 
 
-class Eagle3Network(DraftNetwork):
+class Eagle3Network(ChainNetwork):
     def __init__(self, config: DrafterConfig, draft_token_ids: Int[Array, " Vd"] | None) -> None:
         super().__init__(config, draft_token_ids)
         taps, width = len(config.taps), config.tap_size
@@ -78,28 +80,45 @@ class Eagle3Network(DraftNetwork):
         output = normed if self.config.norm_before_head else hidden
         return output, normed if self.config.norm_output else hidden
 
-    def unroll(self, target: Decoder, docs: Documents, steps: int) -> Float[Array, "S B T hidden"]:
-        """The training-time test: every row starts a chain, which reads the true tokens."""
-        rows, length = docs.token_ids.shape
-        earlier: list[list[tuple[Heads, Heads]]] = [[] for _ in self.layers]
+    def start_chains(self, target: Decoder, docs: Documents, steps: int) -> ChainStart:
+        """Every row gives its first keys and values. XLA drops the rest of the last layer."""
+        (batch, length), context = docs.token_ids.shape, []
+        masks = layer_masks(self.config, partial(sees_earlier_row, docs), batch, length, length)
+
+        def attend(layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+            context.append((k, v))
+            return attend_packed(q, k, v, masks[layer])
+
+        fused = self.fuse(target, docs.tapped)
+        self(self.embed(target, docs.tokens_ahead(1), True), fused, docs.positions, attend)
+        return ChainStart(fused, context)
+
+    def run_chains(
+        self, target: Decoder, docs: Documents, start: ChainStart, rows: Rows, steps: int
+    ) -> Float[Array, "B rows steps hidden"]:
+        (batch, count), length = rows.shape, docs.token_ids.shape[1]
+        at_rows = partial(jnp.take_along_axis, indices=rows, axis=1)
+        earlier = [[keys_and_values] for keys_and_values in start.shared]
 
         def visible(window: int | None, row: Array, query: Array, key: Array) -> Array:
-            # The keys of all steps lie end to end. Past step 0 a row sees only its own.
-            in_context = sees_earlier_row(docs, window, row, query, key % length)
-            return jnp.where(key < length, in_context, key % length == query)
+            # The keys of later steps follow the context's. Of those, a chain sees only its own.
+            in_context = sees_earlier_row(docs, window, row, rows[row, query], key % length)
+            return jnp.where(key < length, in_context, (key - length) % count == query)
 
-        def attend(masks: list, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-            earlier[layer].append((k, v))
+        def attend(step: int, masks: list, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+            if step:
+                earlier[layer].append((k, v))
             k, v = (jnp.concatenate(parts, axis=1) for parts in zip(*earlier[layer]))
             return attend_packed(q, k, v, masks[layer])
 
-        hidden, outputs = self.fuse(target, docs.tapped), []
+        hidden, outputs = start.by_row, []
         for step in range(steps):
-            masks = layer_masks(self.config, visible, rows, length, (step + 1) * length)
-            embedded = self.embed(target, docs.tokens_ahead(step + 1), True)
-            output, hidden = self(embedded, hidden, docs.positions + step, partial(attend, masks))
+            masks = layer_masks(self.config, visible, batch, count, length + step * count)
+            embedded = self.embed(target, at_rows(docs.tokens_ahead(step + 1)), True)
+            positions = at_rows(docs.positions) + step
+            output, hidden = self(embedded, hidden, positions, partial(attend, step, masks))
             outputs.append(output)
-        return jnp.stack(outputs)
+        return jnp.stack(outputs, axis=2)
 
 
 def sees_earlier_row(

@@ -9,7 +9,15 @@ from jaxtyping import Array, Float, Int
 from specjax.drafters.learned.attending import attend_packed, layer_masks
 from specjax.drafters.learned.config import DrafterConfig
 from specjax.drafters.learned.eagle3 import sees_earlier_row
-from specjax.drafters.learned.network import Attend, Documents, DraftNetwork, Hidden, norm_of
+from specjax.drafters.learned.network import (
+    Attend,
+    ChainNetwork,
+    ChainStart,
+    Documents,
+    Hidden,
+    Rows,
+    norm_of,
+)
 from specjax.models import Decoder, DecoderLayer, Linear
 from specjax.models.layers import Heads
 
@@ -27,7 +35,7 @@ class StepModule(DecoderLayer):
         self.final_layernorm = norm_of(config, f"{name}.final_layernorm")
 
 
-class MultiLayerNetwork(DraftNetwork):
+class MultiLayerNetwork(ChainNetwork):
     """Each step has its own keys and values, also where steps share a module."""
 
     def __init__(self, config: DrafterConfig, draft_token_ids: Int[Array, " Vd"] | None) -> None:
@@ -55,8 +63,8 @@ class MultiLayerNetwork(DraftNetwork):
         normed = module.final_layernorm(hidden)
         return normed, normed if self.config.norm_output else hidden
 
-    def unroll(self, target: Decoder, docs: Documents, steps: int) -> Float[Array, "S B T hidden"]:
-        """Every step over all rows, reading the true tokens."""
+    def start_chains(self, target: Decoder, docs: Documents, steps: int) -> ChainStart:
+        """Each step attends to the same step of other rows, so all rows run all steps here."""
         rows, length = docs.token_ids.shape
         masks = layer_masks(self.config, partial(sees_earlier_row, docs), rows, length, length)
 
@@ -68,4 +76,9 @@ class MultiLayerNetwork(DraftNetwork):
             embedded = self.embed(target, docs.tokens_ahead(step + 1), True)
             output, hidden = self(step, embedded, hidden, docs.positions, attend)
             outputs.append(output)
-        return jnp.stack(outputs)
+        return ChainStart(jnp.stack(outputs, axis=2), ())
+
+    def run_chains(
+        self, target: Decoder, docs: Documents, start: ChainStart, rows: Rows, steps: int
+    ) -> Float[Array, "B rows steps hidden"]:
+        return start.by_row

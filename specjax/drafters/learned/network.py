@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from specjax.models import Decoder, Linear, RMSNorm
 from specjax.models.layers import Heads
 
 Hidden = Float[Array, "*tokens hidden"]
+Rows = Int[Array, "B rows"]
 Tapped = Float[Array, "taps *tokens width"]
 # `attend(layer, q, k, v)` is all that differs between training and decoding.
 Attend = Callable[[int, Heads, Heads, Heads], Heads]
@@ -87,6 +89,35 @@ class DraftNetwork(nnx.Module):
     def logits(self, head: Weight, hidden: Hidden, markov: Array | None = None) -> Array:
         """Float32 logits over the draft vocabulary. Only DSpark has `markov` features."""
         return matmul(hidden, head, out_dtype=jnp.float32)
+
+
+class ChainStart(NamedTuple):
+    by_row: Float[Array, "B rows ..."]
+    shared: Any
+    """What the chains of all rows read."""
+
+
+class ChainNetwork(DraftNetwork):
+    """A network that drafts step by step.
+
+    In the training-time test every row starts a chain, which reads the true tokens. It comes in
+    two parts, so that training runs the second only for the rows that lead into an answer.
+    """
+
+    def start_chains(self, target: Decoder, docs: Documents, steps: int) -> ChainStart:
+        """The work that needs all rows."""
+        raise NotImplementedError
+
+    def run_chains(
+        self, target: Decoder, docs: Documents, start: ChainStart, rows: Rows, steps: int
+    ) -> Float[Array, "B rows steps hidden"]:
+        """The head's input along the chains of `rows`, which are those of `start.by_row`."""
+        raise NotImplementedError
+
+    def unroll(self, target: Decoder, docs: Documents, steps: int) -> Float[Array, "S B T hidden"]:
+        """Both parts, for every row."""
+        start, rows = self.start_chains(target, docs, steps), jnp.indices(docs.token_ids.shape)[1]
+        return jnp.moveaxis(self.run_chains(target, docs, start, rows, steps), 2, 0)
 
 
 def norm_of(config: DrafterConfig, name: str, width: int | None = None) -> RMSNorm:
