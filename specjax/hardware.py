@@ -12,6 +12,9 @@ Hardware = Literal["cpu", "hopper", "gpu", "tpu"]
 AnyArray: TypeAlias = Any
 """An array that crosses between host and device: NumPy's on one side, JAX's on the other."""
 
+# For programs whose products are all large. Trying Triton's beside cuBLAS's only takes minutes.
+LARGE_PRODUCTS = {"xla_gpu_enable_triton_gemm": False}
+
 HOPPER_MULTIPROCESSORS = 132
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
 
@@ -32,11 +35,14 @@ def compiler_options() -> dict[str, Any]:
     """XLA options for the outermost `jax.jit` of a decoding loop."""
     if hardware() in ("hopper", "gpu"):
         return {
-            # Loops stay out of CUDA graphs, as by default: in jax 0.11.2 captured ones give wrong
-            # tokens or never end. With a size of 1, all that lies between loops is captured.
+            # Only straight runs of kernels become CUDA graphs. With jax 0.11.2 on an H100, captured
+            # loops gave wrong tokens, and captured branches beside moving slices failed at random.
+            "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES",
             "xla_gpu_graph_min_graph_size": 1,
-            # This pass counts a donated cache twice, and repeats products to save that memory.
-            "xla_disable_hlo_passes": "rematerialization",
+            # The first counts a donated cache twice, and repeats products to save that memory.
+            # The others make the moving slices, for which a running graph has to be updated.
+            "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator,"
+            "dynamic-slice-fusion-rewriter-v2,dynamic-slice-copy-fusion-async-wrapper",
         }
     if hardware() == "cpu":
         # What XLA runs between the kernels is too small to be worth waking its threads for.

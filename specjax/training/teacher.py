@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specjax.hardware import AnyArray
+from specjax.hardware import LARGE_PRODUCTS, AnyArray
 from specjax.linear import matmul, take_rows, to_dense
 from specjax.models import Decoder
 from specjax.training.packing import Packed
@@ -20,7 +20,7 @@ class TargetStates(NamedTuple):
     """After the final norm."""
 
 
-@functools.partial(jax.jit, static_argnames="taps")
+@functools.partial(jax.jit, static_argnames="taps", compiler_options=LARGE_PRODUCTS)
 def target_states(target: Decoder, packed: Packed, taps: tuple[int, ...]) -> TargetStates:
     last, tapped = target.hidden_states(
         packed.token_ids, taps=taps, positions=packed.positions, mask=packed.document_ids

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PyTree
 
 from specjax.decoding.programs import count_replicas
 from specjax.drafters.learned import DraftNetwork
+from specjax.hardware import LARGE_PRODUCTS
 from specjax.models import Decoder
 from specjax.models.sharding import data_axes
 from specjax.training.metrics import Metrics
@@ -73,31 +74,31 @@ class Programs:
         )
         state_placement = TrainState(placement, moments)
 
-        @functools.partial(jax.jit, donate_argnums=0, out_shardings=(state_placement, placement))
+        jit = functools.partial(functools.partial, jax.jit, compiler_options=LARGE_PRODUCTS)
+
+        @jit(donate_argnums=0, out_shardings=(state_placement, placement))
         def start(weights: nnx.State) -> tuple[TrainState, nnx.State]:
             return TrainState(weights, optimizer.init(weights)), optax.tree.zeros_like(weights)
 
-        @functools.partial(
-            jax.jit, donate_argnums=0, keep_unused=True, out_shardings=(placement, replicated)
-        )
+        @jit(donate_argnums=0, keep_unused=True, out_shardings=(placement, replicated))
         def accumulate(gradient: nnx.State, *inputs: Any) -> tuple[nnx.State, Metrics]:
             part, metrics = jax.grad(_loss, argnums=1, has_aux=True)(objective, *inputs)
             return part if single_pass else optax.tree.add(gradient, part), metrics
 
-        @functools.partial(
-            jax.jit, donate_argnums=(0, 1), out_shardings=(state_placement, placement, replicated)
-        )
+        @jit(donate_argnums=(0, 1), out_shardings=(state_placement, placement, replicated))
         def update(state: TrainState, gradient: nnx.State) -> tuple[TrainState, nnx.State, Array]:
             change, moments = optimizer.update(gradient, state.optimizer, state.weights)
             state = TrainState(optax.apply_updates(state.weights, change), moments)
             cleared = gradient if single_pass else optax.tree.zeros_like(gradient)
             return state, cleared, optax.tree.norm(gradient)
 
+        @jit(out_shardings=replicated)
+        def evaluate(*inputs: Any) -> Metrics:
+            return _loss(objective, *inputs)[1]
+
         self.replicated = replicated
         self.start, self.accumulate, self.update = start, accumulate, update
-        self.evaluate = jax.jit(
-            lambda *inputs: _loss(objective, *inputs)[1], out_shardings=replicated
-        )
+        self.evaluate = evaluate
 
 
 class Trainer:

@@ -56,10 +56,10 @@ class Report:
         return Counter(re.findall(r"\d+: k(\w+)", self.thunk_sequence))
 
     @property
-    def captures_a_loop(self):
-        """Whether a while loop is inside a CUDA graph, under which it is then indented."""
-        graph_with_loop = r"^( *)\d+: kCommandBuffer.*\n(?:\1 .*\n)*?\1 +\d+: kWhile"
-        return bool(re.search(graph_with_loop, self.thunk_sequence, re.MULTILINE))
+    def captures_control_flow(self):
+        """Whether a loop or a branch is inside a CUDA graph, under which it is then indented."""
+        captured = r"^( *)\d+: kCommandBuffer.*\n(?:\1 .*\n)*?\1 +\d+: k(?:While|Conditional)"
+        return bool(re.search(captured, self.thunk_sequence, re.MULTILINE))
 
 
 def compile_for_h100(build, *args, mesh_shape=None, options=None):

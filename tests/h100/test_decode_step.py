@@ -60,7 +60,23 @@ def check_in_place(report):
     assert report.registers and report.spilled_bytes == 0 and not report.slowdowns
     assert report.aliased_bytes >= 0.99 * CACHE_BYTES
     assert report.temporary_bytes < 100 << 20
-    assert ".remat" not in report.hlo and not report.captures_a_loop
+    assert ".remat" not in report.hlo and not report.captures_control_flow
+
+
+def branches_in_a_map(mesh):
+    """What a prefill does with its prompts' logits."""
+
+    def run(blocks):
+        return jax.lax.map(lambda x: jax.lax.cond(x[0] > 0, jax.numpy.exp, abs, x), blocks)
+
+    return run, (jax.ShapeDtypeStruct((4, 4096), "float32"),)
+
+
+def test_graphs_hold_no_branch_and_no_moving_slice():
+    by_default = compile_for_h100(branches_in_a_map)
+    assert by_default.captures_control_flow and by_default.thunks["DynamicSliceFusion"]
+    report = compile_for_h100(branches_in_a_map, options=GPU_OPTIONS)
+    assert not report.captures_control_flow and not report.thunks["DynamicSliceFusion"]
 
 
 @pytest.mark.parametrize("layers", [2, slow(None)])

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from specjax.checkpoints import abstract_model
 from specjax.drafters.learned import DrafterConfig
+from specjax.hardware import LARGE_PRODUCTS
 from specjax.training import read_config
 from specjax.training.networks import new_network
 from specjax.training.objectives import Batch, create_objective
@@ -46,10 +47,15 @@ def training_step(mesh, target_config, changes):
     totals = slots.mask.sum(axis=0, dtype=np.float32)
     batch = Batch(*jax.tree.map(lambda leaf: leaf[None], (packed, slots)), totals)
 
+    # Only the outermost function may have compiler options.
+    run_target, accumulate, update = (
+        program.__wrapped__ for program in (target_states, programs.accumulate, programs.update)
+    )
+
     def step(state, gradient, frozen, batch):
-        states = target_states(frozen.teacher.model, batch.packed, drafter.taps)
-        gradient, metrics = programs.accumulate(gradient, state.weights, frozen, batch, states)
-        return programs.update(state, gradient), metrics
+        states = run_target(frozen.teacher.model, batch.packed, drafter.taps)
+        gradient, metrics = accumulate(gradient, state.weights, frozen, batch, states)
+        return update(state, gradient), metrics
 
     state = TrainState(weights, jax.eval_shape(optimizer.init, weights))
     frozen = Frozen(jax.eval_shape(Teacher.of, target, ids), graph, buffers)
@@ -58,7 +64,9 @@ def training_step(mesh, target_config, changes):
 
 def compile_step(target_changes, drafter_changes):
     config = json.loads(shared_file("configs/Qwen3-8B.json").read_text()) | target_changes
-    report = compile_for_h100(training_step, config, drafter_changes, mesh_shape={"data": 1})
+    report = compile_for_h100(
+        training_step, config, drafter_changes, mesh_shape={"data": 1}, options=LARGE_PRODUCTS
+    )
     assert report.thunks["CustomCall"] and not report.spilled_bytes
     return report, jax.tree.leaves(abstract_model(config))
 
