@@ -29,11 +29,18 @@ TARGET = Path(__file__).parents[1] / "tests/golden/drafters/targets/qwen3"
 BLOCKS = {"num_layers": 2, "block_size": 4, "sliding_window": 6}
 DRAFTERS = {
     "eagle3": {"draft_vocab_size": 64},
+    "multi_layer_eagle": {"num_layers": 1},
     "dflash": BLOCKS,
     "dspark": BLOCKS | {"draft_vocab_size": 64, "markov_rank": 8},
     "dflash2": BLOCKS | {"selector_rank": 8},
 }
+PROMPT, ANSWER = 6, 14
 TOLERANCE = 1e-4
+
+
+def peer_loss(anchors: int) -> LossSettings:
+    """speculators' defaults."""
+    return LossSettings(terms={"kl_div": 1}, ttt_step_decay=1, max_anchors=anchors)
 
 
 def random_batch(objective: Objective, documents: int, prompt: int, answer: int) -> Batch:
@@ -98,13 +105,16 @@ def draft_logits(
 def compute(folder: Path, target: Decoder, kind: str) -> tuple[np.ndarray, float]:
     """specjax's logits in the peer's order of rows, with NaN where they mean nothing."""
     network = shaken(fresh_network(target, kind, **DRAFTERS[kind]))
-    objective = create_objective(LossSettings(max_anchors=12), network.config)
-    batch = random_batch(objective, documents=2, prompt=6, answer=14)
+    objective = create_objective(peer_loss(anchors=12), network.config)
+    batch = random_batch(objective, documents=2, prompt=PROMPT, answer=ANSWER)
     states = export_for_peer(folder, network, target, batch)
     logits = np.array(draft_logits(network, target, batch, states.tapped))
     teacher = Teacher.of(target, network.draft_token_ids)
     loss, _ = jax.jit(lambda *inputs: objective.loss(*inputs))(network, teacher, batch, states)
-    if batch.slots.anchors is None:
+    if kind == "multi_layer_eagle":
+        # speculators' module packs no documents, and its loss takes the data's tokens as labels.
+        return logits[:, : PROMPT + ANSWER], np.nan
+    if kind == "eagle3":
         positions = batch.packed.positions[0]
         for step in range(len(logits)):
             logits[step, np.roll(positions, -step - 1) <= step] = np.nan
@@ -124,7 +134,8 @@ def main() -> None:
         errors = []
         for folder, (logits, loss) in ours.items():
             peer = np.load(folder / "peer.npz")
-            errors.append(np.abs(logits - peer["logits"])[~np.isnan(logits)].max())
+            theirs = peer["logits"][:, : logits.shape[1]]
+            errors.append(np.abs(logits - theirs)[~np.isnan(logits)].max())
             losses = (f"{value:.5f}" for value in (loss, peer["loss"]))
             print_row(folder.name, f"{np.nanmax(logits):.1f}", f"{errors[-1]:.0e}", *losses)
     if not np.max(errors) < TOLERANCE:

@@ -19,12 +19,18 @@ import jax
 from flax import nnx
 from safetensors.numpy import save_file
 
-from benchmarks.speculators_check import export_for_peer, fresh_network, random_batch, run_peer
+from benchmarks.speculators_check import (
+    export_for_peer,
+    fresh_network,
+    peer_loss,
+    random_batch,
+    run_peer,
+)
 from benchmarks.timing import milliseconds
 from benchmarks.workload import DRAFT_MODEL, machine, print_header, print_row
 from specjax.checkpoints import load_model
 from specjax.models import Decoder, named_tensors
-from specjax.training.config import LossSettings, OptimizerSettings
+from specjax.training.config import OptimizerSettings
 from specjax.training.objectives import create_objective
 from specjax.training.optimizer import create_optimizer
 from specjax.training.teacher import Teacher, target_states
@@ -54,7 +60,7 @@ def time_kind(kind: str, args: argparse.Namespace, folder: Path) -> tuple[str, f
     network = fresh_network(target, kind, **reduced)
     # One anchor in 16 tokens, as in speculators' defaults.
     anchors = (args.documents * (args.prompt + args.answer) + 15) // 16
-    objective = create_objective(LossSettings(max_anchors=anchors), network.config)
+    objective = create_objective(peer_loss(anchors), network.config)
     batch = jax.device_put(random_batch(objective, args.documents, args.prompt, args.answer))
     states = export_for_peer(folder, network, target, batch)
     graph, weights, buffers = nnx.split(network, nnx.Param, ...)

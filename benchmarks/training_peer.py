@@ -50,6 +50,8 @@ def load(folder: Path, attention: str, loss: str = "eager") -> tuple[torch.nn.Mo
         follows = batch["positions"][0] > 0
         inputs["hidden_states"] = inputs["hidden_states"].roll(1, dims=1)
         inputs = {name: tensor[:, follows] for name, tensor in inputs.items()}
+    if config.speculators_model_type == "mtp":
+        return model, {name: inputs[name] for name in ("input_ids", "hidden_states")}
     settings = model.get_trainer_kwargs(
         loss_fn="kl_div",
         loss_implementation=loss,
@@ -63,6 +65,10 @@ def load(folder: Path, attention: str, loss: str = "eager") -> tuple[torch.nn.Mo
 def save_logits(folder: Path) -> None:
     """Records the logits that reach the loss, at the batch's own anchors."""
     model, inputs = load(folder, "eager")
+    if model.config.speculators_model_type == "mtp":
+        logits, _, _ = model.requires_grad_(False)(**inputs)
+        np.savez(folder / "peer.npz", logits=torch.cat(logits).numpy(), loss=np.nan)
+        return
     module, seen = importlib.import_module(type(model).__module__), []
     compute_metrics = module.compute_metrics
 

@@ -122,10 +122,10 @@ class LossSettings(Section):
         dict[LossName, Positive],
         Field(min_length=1),
         BeforeValidator(lambda terms: {terms: 1.0} if isinstance(terms, str) else terms),
-    ] = {"kl_div": 1.0}
+    ] = {"ce": 0.1, "tv": 0.9}
     ttt_steps: Count | None = None
     """Steps of the training-time test; by default the drafter's depth."""
-    ttt_step_decay: Positive = 1.0
+    ttt_step_decay: Positive = 0.7
     max_anchors: Count = 512
     slot_weights: Literal["decay", "dpace"] = "decay"
     gamma: Positive = 4.0
@@ -145,7 +145,7 @@ class OptimizerSettings(Section):
 
     name: Literal["muon", "adamw"] = "muon"
     learning_rate: Positive | None = None
-    """The peak; by default 1e-3 at a hidden size of 4096, and higher for narrower drafters."""
+    """The peak; by default it depends on the optimizer, and is higher for narrower drafters."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: Share = 0.02
     """The share of the steps over which the rate rises."""

@@ -9,13 +9,14 @@ from jaxtyping import Array, Float, PyTree
 from specjax.linear import matmul
 from specjax.training.config import OptimizerSettings
 
+_RATES = {"muon": 1e-3, "adamw": 2.5e-4}
 _TABLES = ("codebook", "markov_w")
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
 def create_schedule(settings: OptimizerSettings, steps: int, hidden_size: int) -> optax.Schedule:
-    # An update of fixed RMS moves a layer's output in proportion to the root of its width.
-    peak = settings.learning_rate or 1e-3 * (4096 / hidden_size) ** 0.5
+    # Muon's rate goes through speculators' at a width of 4096, and the best measured at 576.
+    peak = settings.learning_rate or _RATES[settings.name] * (4096 / hidden_size) ** 0.75
     warmup = int(settings.warmup * steps)
     decay = {
         "linear": optax.linear_schedule(peak, 0.0, steps - warmup),

@@ -67,9 +67,9 @@ def branches_in_a_map(mesh):
     """What a prefill does with its prompts' logits."""
 
     def run(blocks):
-        return jax.lax.map(lambda x: jax.lax.cond(x[0] > 0, jax.numpy.exp, abs, x), blocks)
+        return jax.lax.map(lambda x: jax.lax.cond(x.sum() > 0, lambda: x @ x, lambda: x), blocks)
 
-    return run, (jax.ShapeDtypeStruct((4, 4096), "float32"),)
+    return run, (jax.ShapeDtypeStruct((4, 128, 128), "float32"),)
 
 
 def test_graphs_hold_no_branch_and_no_moving_slice():
