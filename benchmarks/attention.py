@@ -134,7 +134,7 @@ def verification(rows: int, length: int, nodes: int, layers: int) -> tuple[float
     lengths, key = np.full(rows, length), jax.random.key(0)
     ancestors = np.tile(np.tri(nodes, dtype=bool), (rows, 1))
     batch = RaggedBatch.causal(np.full(rows, nodes), lengths, table, tokens)
-    batch = batch.with_tree(lengths, batch.positions, ancestors)
+    batch = jax.device_put(batch.with_tree(lengths, batch.positions, ancestors))
 
     @jax.jit
     def filled() -> PagedCache:

@@ -136,7 +136,7 @@ def main() -> None:
             peer = np.load(folder / "peer.npz")
             theirs = peer["logits"][:, : logits.shape[1]]
             errors.append(np.abs(logits - theirs)[~np.isnan(logits)].max())
-            losses = (f"{value:.5f}" for value in (loss, peer["loss"]))
+            losses = ("" if np.isnan(value) else f"{value:.5f}" for value in (loss, peer["loss"]))
             print_row(folder.name, f"{np.nanmax(logits):.1f}", f"{errors[-1]:.0e}", *losses)
     if not np.max(errors) < TOLERANCE:
         raise SystemExit(f"The logits differ by more than {TOLERANCE}.")

@@ -6,13 +6,12 @@ drafter:
   draft_vocab_size: 4096
 data:
   - path: laptop_prompts.jsonl
-    answers: 3
+    answers: 2
 generation:
-  max_new_tokens: 160
+  max_new_tokens: 128
   temperature: 0.6
-sequence_length: 512
-batch_size: 2
-steps: 300
+sequence_length: 768
+steps: 160
 held_out: 0.08
-eval_every: 50
+eval_every: 40
 output: runs/laptop

@@ -1,10 +1,13 @@
 import os
+import re
 from pathlib import Path
 
 import jax
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
+# The models are tiny, so compilation is nearly all of the suite's time.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
@@ -18,6 +21,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# What `--gpu` runs: the tests of all that a device computes, less those that need other devices.
+FOR_A_GPU = re.compile(
+    r"tests/(sampling/|attention/test_(flash|cache)|decoding/test_(batching|exactness|golden)"
+    r"|drafters/test_(draft_model|lookup)|learned/test_(engine|golden)"
+    r"|models/test_(generation|golden)|training/test_(objectives|optimizer))"
+)
+NOT_FOR_ONE = re.compile("mesh|split_by_head|tpu|on_a_cpu|is_sorted")
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on one GPU, not on eight CPU devices")
@@ -29,5 +40,11 @@ def pytest_configure(config):
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if on_gpu else "cpu"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
-    # The models are tiny, so compilation is nearly all of the suite's time.
     jax.config.update("jax_disable_most_optimizations", not on_gpu)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        items[:] = [
+            i for i in items if FOR_A_GPU.match(i.nodeid) and not NOT_FOR_ONE.search(i.name)
+        ]

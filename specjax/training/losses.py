@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.hardware import hardware
 from specjax.training.config import LossName
 
 
@@ -30,7 +31,11 @@ class Comparison:
 
     @cached_property
     def label_logit(self) -> Float[Array, "..."]:
-        return jnp.take_along_axis(self.logits, self.label[..., None], axis=-1)[..., 0]
+        if hardware() == "cpu":
+            return jnp.take_along_axis(self.logits, self.label[..., None], axis=-1)[..., 0]
+        # A gather's gradient is a scatter, for which the logits' would be written out in float32.
+        is_label = jnp.arange(self.logits.shape[-1]) == self.label[..., None]
+        return jnp.where(is_label, self.logits, 0).sum(axis=-1)
 
     @property
     def correct(self) -> Bool[Array, "..."]:

@@ -6,6 +6,7 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
+from specjax.hardware import hardware
 from specjax.linear import matmul
 from specjax.training.config import OptimizerSettings
 
@@ -47,24 +48,31 @@ def create_optimizer(
 
 
 def orthogonalize(update: Float[Array, "m n"], dtype: DTypeLike) -> Float[Array, "m n"]:
-    """Muon's step: singular values near one, then scaled to the size of an AdamW update.
+    """Muon's step: five iterations bring the singular values near one. It gets AdamW's size.
 
     `optax.contrib.muon` iterates in the weights' float32, at twice the time or more.
     """
-    if update.shape[0] > update.shape[1]:
-        return orthogonalize(update.T, dtype).T
+    side, length = sorted(update.shape)
+    is_tall = len(update) > side
     first, third, fifth = _NEWTON_SCHULZ
-    identity = jnp.eye(len(update))
 
-    def iterate(_: int, x: Array) -> Array:
-        gram = matmul(x, x)
-        factor = first * identity + third * gram + fifth * matmul(gram, gram, out_dtype=jnp.float32)
-        return matmul(factor.astype(dtype), x.T)
+    def factor_for(gram: Array) -> Array:
+        squared = matmul(gram, gram, out_dtype=jnp.float32)
+        return (first * jnp.eye(side) + third * gram + fifth * squared).astype(dtype)
 
-    start = (update / (jnp.linalg.norm(update) + 1e-12)).astype(dtype)
-    return (
-        jax.lax.fori_loop(0, 5, iterate, start).astype(update.dtype) * 0.2 * update.shape[1] ** 0.5
-    )
+    def iterate(x: Array, twice: bool) -> Array:
+        wide = x.T if is_tall else x
+        gram = matmul(wide, wide)
+        factor = factor_for(gram)
+        if twice:  # The next Gram matrix follows from this one, without a product on the long side.
+            factor = matmul(factor_for(matmul(matmul(factor, gram), factor)), factor)
+        return matmul(x, factor) if is_tall else matmul(factor, x.T)
+
+    x = (update / (jnp.linalg.norm(update) + 1e-12)).astype(dtype)
+    twice, unroll = length > 1.5 * side, hardware() != "cpu"
+    x = jax.lax.fori_loop(0, 2 if twice else 5, lambda _, x: iterate(x, twice), x, unroll=unroll)
+    x = iterate(x, twice=False) if twice else x
+    return x.astype(update.dtype) * 0.2 * length**0.5
 
 
 def _is_matrix(weights: PyTree) -> PyTree:

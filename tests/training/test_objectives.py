@@ -120,7 +120,9 @@ def test_dpace_matches_upstream(name):
     assert float(loss) == pytest.approx(case.expected["loss.ce_dpace"], abs=1e-4)
 
 
-def test_each_loss_alone_matches_upstream():
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_each_loss_alone_matches_upstream(device, monkeypatch):
+    monkeypatch.setattr("specjax.training.losses.hardware", lambda: device)
     expected = load_file(DRAFTERS / "dflash_speculators/expected.safetensors")
     gamma = json.loads((DRAFTERS / "dflash_speculators/case.json").read_text())["gamma"]
     mask, slots = expected["slot_mask"][:, 1:], np.arange(3)
