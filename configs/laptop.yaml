@@ -1,4 +1,4 @@
-# A few minutes on a laptop's CPU: `specjax train configs/laptop.yaml`.
+# Five minutes on two CPU cores: `specjax train configs/laptop.yaml`.
 # It shows the whole path. A useful drafter needs far more prompts; see docs/training.md.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:

@@ -1,4 +1,4 @@
-# A useful drafter in a few minutes on one GPU. docs/training.md names the data and the result.
+# A useful drafter in minutes on one GPU. docs/training.md names the data and the result.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter:
   kind: eagle3
@@ -13,6 +13,8 @@ data:
 generation:
   max_new_tokens: 256
   temperature: 0.7
+optimizer:
+  learning_rate: 0.0045
 sequence_length: 4096
 steps: 3000
 eval_every: 500

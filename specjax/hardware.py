@@ -37,7 +37,7 @@ def compiler_options() -> dict[str, Any]:
         return {
             # Only straight runs of kernels become CUDA graphs. With jax 0.11.2 on an H100, captured
             # loops gave wrong tokens, and captured branches beside moving slices failed at random.
-            "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES",
+            "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL",
             "xla_gpu_graph_min_graph_size": 1,
             # The first counts a donated cache twice, and repeats products to save that memory.
             # The others make the moving slices, for which a running graph has to be updated.

@@ -21,13 +21,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# What `--gpu` runs: the tests of all that a device computes, less those that need other devices.
+# `--gpu` runs these files, less the tests that need other devices or a CPU's compiler.
 FOR_A_GPU = re.compile(
     r"tests/(sampling/|attention/test_(flash|cache)|decoding/test_(batching|exactness|golden)"
     r"|drafters/test_(draft_model|lookup)|learned/test_(engine|golden)"
-    r"|models/test_(generation|golden)|training/test_(objectives|optimizer))"
+    r"|models/test_golden|training/test_(objectives|optimizer))"
 )
-NOT_FOR_ONE = re.compile("mesh|split_by_head|tpu|on_a_cpu|is_sorted")
+NOT_FOR_ONE = re.compile("mesh|split_by_head|pallas_tpu|on_a_cpu|is_sorted|16k_tokens")
 
 
 def pytest_addoption(parser):

@@ -54,12 +54,13 @@ def _contract(x: Array, weight: Array, dtype: DTypeLike) -> Array:
 
 
 def _emulates_bfloat16() -> bool:
-    """Without bf16 instructions, XLA's CPU products give the same in float32, and sooner."""
+    """On x86 without bf16 instructions, XLA's products give the same in float32, and sooner."""
     if hardware() != "cpu":
         return False
+    from specjax.cpu.native import target_has
     from specjax.cpu.vectors import HAS_BF16
 
-    return not HAS_BF16
+    return target_has("avx2") and not HAS_BF16
 
 
 @jax.custom_jvp

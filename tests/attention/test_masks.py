@@ -42,6 +42,12 @@ def test_tree_nodes_see_their_rows_prefix_and_their_own_path():
     assert (dense(tree_mask(parents, prefixes), 30, 40, batch=2) == expected).all()
 
 
+def test_an_accelerator_surveys_many_strips_at_once(monkeypatch):
+    monkeypatch.setattr("specjax.attention.block_mask.hardware", lambda: "gpu")
+    mask = create_block_mask(causal_mask, None, None, 4 * 37, 4 * 37, block_size=4)
+    assert (mask.blocks[0, 0] == np.tri(37) + np.tri(37, k=-1)).all()
+
+
 @pytest.mark.parametrize("tiles", [(16, 16), (32, 64), (8, 24)])
 def test_blocks_agree_with_the_dense_mask_at_any_tiling(tiles):
     mask = create_block_mask(sliding_window_mask(50), None, None, 100, 90, block_size=16)

@@ -77,6 +77,17 @@ def test_parallel_predictions_over_a_reduced_vocabulary(top_k, paths):
     assert (proposals.proposal_probs is None) == (top_k is None)
 
 
+def test_a_sampled_chain_of_a_smaller_vocabulary_gives_the_other_ids_no_chance():
+    context = context_of([[1]], 2, vocab_size=5, temperature=1.0)
+    even = Prediction(jnp.zeros((1, 1, 3)))
+
+    def predict(cache, level):
+        return even, cache
+
+    proposals, _ = jax.jit(lambda: draft_tree(context, 2, TreeShape(2, 1), even, predict, 0))()
+    np.testing.assert_allclose(proposals.proposal_probs, [[[1 / 3] * 3 + [0] * 2] * 2], atol=1e-6)
+
+
 @jax.jit
 def chance_after(prior, hits):
     """Of a guess that was made once a step, with these outcomes."""

@@ -63,7 +63,7 @@ def two_by_two():
     ("name", "on_mesh"),
     [
         *((name, False) for name in ZLAB_CASES),
-        pytest.param(ZLAB_CASES[0], True, marks=pytest.mark.slow),
+        pytest.param(ZLAB_CASES[0], True, marks=pytest.mark.slow, id="on a mesh"),
     ],
 )
 def test_rounds_are_those_of_z_lab(name, on_mesh):
@@ -173,7 +173,7 @@ def test_a_mesh_accepts_the_same_drafts(name):
         ("hunyuan_cla", "multi_layer_eagle", {}),
         ("hunyuan_v1_moe", "eagle3", {"quantize": "int8"}),
         ("hunyuan_v1_dense", "dflash2", {}),
-        ("qwen3_moe", "multi_layer_eagle", {"mesh": (2,)}),
+        pytest.param("qwen3_moe", "multi_layer_eagle", {"mesh": (2,)}, id="on a mesh"),
         ("qwen2", "dspark", {"quantize": "int8"}),
         ("mistral", "dflash", {}),
     ],

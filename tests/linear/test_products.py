@@ -60,6 +60,23 @@ def test_kernel_matches_on_any_shape(dtype, quantize, rows, out, width, padding)
     assert_close(found, x.astype(float) @ exact.T)
 
 
+@pytest.mark.parametrize("emulated", [False, True])
+def test_many_bfloat16_rows_and_their_gradients(emulated, monkeypatch):
+    monkeypatch.setattr("specjax.linear.dense._emulates_bfloat16", lambda: emulated)
+    x, weight, d_out = (normal(n, "bfloat16", *s) for n, s in enumerate([(40, 9), (5, 9), (40, 5)]))
+
+    @jax.jit
+    def with_gradients(x, weight, d_out):
+        out, pullback = jax.vjp(matmul, x, weight)
+        return out, *pullback(d_out)
+
+    found = with_gradients(x, weight, d_out)
+    x, weight, d_out = (array.astype(float) for array in (x, weight, d_out))
+    for result, expected in zip(found, [x @ weight.T, d_out @ weight, d_out.T @ x]):
+        assert result.dtype == jnp.bfloat16
+        assert_close(result, expected)
+
+
 @each_form
 @pytest.mark.parametrize(("out", "width"), [(64, 272), (10, 7)])
 def test_norm_residual_and_gate_match_in_kernel_and_xla(dtype, quantize, out, width):

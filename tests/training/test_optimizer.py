@@ -29,7 +29,7 @@ def test_the_default_rate_follows_the_optimizer_and_the_width():
 
 
 @pytest.mark.parametrize("shape", [(96, 96), (96, 400), (400, 96)])
-def test_bfloat16_keeps_the_direction_of_a_gradient_of_low_rank(shape):
+def test_bfloat16_keeps_the_direction_of_a_gradient_with_unequal_singular_values(shape):
     left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
     gradient = jnp.asarray(left / np.arange(1, 97) @ right)
     exact, rounded = (

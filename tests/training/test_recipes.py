@@ -10,6 +10,7 @@ from specjax.training import read_config
 from tests.support import ROOT, shared_file
 
 RECIPES = sorted((ROOT / "configs").glob("*.yaml"))
+LARGE_RECIPES = [path for path in RECIPES if path.stem.endswith(("gpu", "tpu"))]
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
@@ -18,7 +19,7 @@ def test_a_recipe_loads(path):
     assert SamplingParams(**config.generation).max_new_tokens < config.sequence_length
 
 
-@pytest.mark.parametrize("path", [p for p in RECIPES if "pu" in p.stem], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", LARGE_RECIPES, ids=lambda path: path.stem)
 def test_a_recipes_drafter_fits_its_target(path):
     config = read_config(path)
     published = shared_file(f"configs/{config.target.split('/')[1]}.json")
