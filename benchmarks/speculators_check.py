@@ -109,11 +109,11 @@ def compute(folder: Path, target: Decoder, kind: str) -> tuple[np.ndarray, float
     batch = random_batch(objective, documents=2, prompt=PROMPT, answer=ANSWER)
     states = export_for_peer(folder, network, target, batch)
     logits = np.array(draft_logits(network, target, batch, states.tapped))
-    teacher = Teacher.of(target, network.draft_token_ids)
-    loss, _ = jax.jit(lambda *inputs: objective.loss(*inputs))(network, teacher, batch, states)
     if kind == "multi_layer_eagle":
         # speculators' module packs no documents, and its loss takes the data's tokens as labels.
         return logits[:, : PROMPT + ANSWER], np.nan
+    teacher = Teacher.of(target, network.draft_token_ids)
+    loss, _ = jax.jit(lambda *inputs: objective.loss(*inputs))(network, teacher, batch, states)
     if kind == "eagle3":
         positions = batch.packed.positions[0]
         for step in range(len(logits)):

@@ -15,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.learned import BLOCK_KINDS, Documents, DrafterConfig
+from specjax.drafters.learned.network import ChainStart
 from specjax.hardware import AnyArray, hardware
 from specjax.sampling import top_candidates
 from specjax.training import metrics
@@ -106,7 +107,7 @@ class TrainingTimeTest(Objective):
         def chains_loss(shared: Any, by_row: Array, labels: tuple[Array, Array]) -> Any:
             (weights, context), (rows, mask) = shared, labels
             hidden = nnx.merge(graph, weights, others).run_chains(
-                teacher.model, docs, start._replace(by_row=by_row, shared=context), rows, steps
+                teacher.model, docs, ChainStart(by_row, context), rows, steps
             )
             # If a draft counts, so do those of the same token from all the rows up to it. Those
             # rows follow each other here too, and the teacher's logits are computed once for all.
@@ -209,8 +210,8 @@ class AnchoredBlocks(Objective):
 def create_objective(settings: LossSettings, drafter: DrafterConfig) -> Objective:
     kind = AnchoredBlocks if drafter.kind in BLOCK_KINDS else TrainingTimeTest
     # A CPU is fastest while a chunk stays in its caches, an accelerator with large products.
-    chunks = (2**21, 128) if hardware() == "cpu" else (2**28, 2048)
-    return kind(settings, drafter, *chunks)
+    logits, chains = (2**21, 128) if hardware() == "cpu" else (2**28, 2048)
+    return kind(settings, drafter, chunk_logits=logits, chunk_chains=chains)
 
 
 def _draft_head(network: Any, teacher: Teacher) -> Array:

@@ -66,7 +66,7 @@ def train(
     mesh = auto_mesh(mesh or create_mesh(config.mesh))
     digests = [file_digest(file.path) for file in config.data]
     batch_size = _batch_size(config, mesh)
-    with claim(config.output, _identity(config, digests, mesh) | {"batch_size": batch_size}):
+    with claim(config.output, _identity(config, digests, mesh, batch_size)):
         target = _load_target(config, mesh)
         create_network = plan_network(config, target)
         corpus = prepare_corpus(config, digests, target)
@@ -117,11 +117,14 @@ def _check_learnable(objective: Objective, corpus: Corpus) -> None:
         )
 
 
-def _identity(config: TrainConfig, digests: list[str], mesh: Mesh | None) -> dict[str, Any]:
+def _identity(
+    config: TrainConfig, digests: list[str], mesh: Mesh | None, batch_size: int
+) -> dict[str, Any]:
     """What makes two runs the same. A data file counts by its content, wherever it lies."""
     settings = config.model_dump(mode="json", exclude=_FREE_KEYS)
     # A run that diverged goes on with gentler updates.
     del settings["optimizer"]["learning_rate"], settings["optimizer"]["clip"]
+    settings["batch_size"] = batch_size
     for file, digest in zip(settings["data"], digests):
         file["path"] = f"sha256:{digest}"
     if config.drafter.start_from:

@@ -74,7 +74,7 @@ class Programs:
         )
         state_placement = TrainState(placement, moments)
 
-        jit = functools.partial(functools.partial, jax.jit, compiler_options=LARGE_PRODUCTS)
+        jit = functools.partial(jax.jit, compiler_options=LARGE_PRODUCTS)
 
         @jit(donate_argnums=0, out_shardings=(state_placement, placement))
         def start(weights: nnx.State) -> tuple[TrainState, nnx.State]:
