@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from specjax.hardware import hardware, precision_for
 from specjax.linear.int8 import Int8Weight
 
-_MANY_ROWS = 32  # With fewer, a product's time goes to reading the weight.
+_MANY_ROWS = 512  # With fewer, widening a weight for one product costs more than it saves.
 
 
 class Norm(NamedTuple):
@@ -45,9 +45,10 @@ def product(x: Float[Array, "*rows in"], weight: Array | Int8Weight) -> Float[Ar
     return _wide_product(x, weight)
 
 
-def _contract(x: Array, weight: Array, dtype: DTypeLike) -> Array:
-    if x.dtype == jnp.bfloat16 and x.size >= _MANY_ROWS * x.shape[-1] and _emulates_bfloat16():
-        return _contract(x.astype(jnp.float32), weight.astype(jnp.float32), "float32").astype(dtype)
+def _contract(x: Array, weight: Array, dtype: DTypeLike, *, may_widen: bool) -> Array:
+    if may_widen and x.dtype == jnp.bfloat16 and _emulates_bfloat16():
+        wide = x.astype(jnp.float32), weight.astype(jnp.float32)
+        return _contract(*wide, jnp.float32, may_widen=False).astype(dtype)
     return jnp.einsum(
         "...k,nk->...n", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype
     )
@@ -65,7 +66,7 @@ def _emulates_bfloat16() -> bool:
 
 @jax.custom_jvp
 def _wide_product(x: Array, weight: Array) -> Array:
-    return _contract(x, weight, jnp.float32)
+    return _contract(x, weight, jnp.float32, may_widen=x.size >= _MANY_ROWS * x.shape[-1])
 
 
 @partial(_wide_product.defjvp, symbolic_zeros=True)
@@ -74,8 +75,9 @@ def _narrow_tangent(primals: tuple[Array, Array], tangents: Any) -> tuple[Array,
     (x, weight), (x_dot, weight_dot) = primals, tangents
     pairs = [(x_dot, weight), (x, weight_dot)]
     live = [pair for pair in pairs if not any(isinstance(part, SymbolicZero) for part in pair)]
-    tangent = reduce(jnp.add, [_contract(*pair, x.dtype) for pair in live])
-    return _wide_product(x, weight), tangent.astype(jnp.float32)
+    contract = partial(_contract, may_widen=True)  # The passes share each widened operand.
+    tangent = reduce(jnp.add, [contract(*pair, x.dtype) for pair in live])
+    return contract(x, weight, jnp.float32), tangent.astype(jnp.float32)
 
 
 def grouped_product(

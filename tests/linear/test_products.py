@@ -60,6 +60,13 @@ def test_kernel_matches_on_any_shape(dtype, quantize, rows, out, width, padding)
     assert_close(found, x.astype(float) @ exact.T)
 
 
+@pytest.mark.parametrize(("rows", "widened"), [(32, False), (128, False), (512, True)])
+def test_decoding_and_prefill_chunks_never_widen_a_weight(rows, widened, monkeypatch):
+    monkeypatch.setattr("specjax.linear.dense._emulates_bfloat16", lambda: True)
+    x, weight = normal(0, "bfloat16", rows, 11), normal(1, "bfloat16", 5, 11)
+    assert ("f32[5,11]" in str(jax.make_jaxpr(matmul)(x, weight))) == widened
+
+
 @pytest.mark.parametrize("emulated", [False, True])
 def test_many_bfloat16_rows_and_their_gradients(emulated, monkeypatch):
     monkeypatch.setattr("specjax.linear.dense._emulates_bfloat16", lambda: emulated)
