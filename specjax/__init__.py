@@ -11,8 +11,9 @@ if TYPE_CHECKING:
         flash_attention,
         flex_attention_forward,
     )
+    from specjax.benchmark import bench
     from specjax.checkpoints import load_model
-    from specjax.decoding import Completion, Engine, SpeculativeScorer, bench, load
+    from specjax.decoding import Completion, Engine, SpeculativeScorer, load
     from specjax.drafters import SpeculativeProposer, load_drafter
     from specjax.sampling import SamplingParams, block_sample, rejection_sample
     from specjax.structures import (
@@ -54,6 +55,7 @@ _PACKAGES = (
     "sampling",
     "drafters",
     "decoding",
+    "benchmark",
     "training",
 )
 

@@ -1,5 +1,7 @@
 """Which kind of device a computation is being traced for, and what its kernels share."""
 
+import os
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -14,6 +16,9 @@ AnyArray: TypeAlias = Any
 
 # For programs whose products are all large. Trying Triton's beside cuBLAS's only takes minutes.
 LARGE_PRODUCTS = {"xla_gpu_enable_triton_gemm": False}
+
+# Elsewhere, a loop or branch that depends on data makes the device wait for the host.
+BRANCHING_HARDWARE = ("cpu",)
 
 HOPPER_MULTIPROCESSORS = 132
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
@@ -31,8 +36,23 @@ def hardware(mesh: Mesh | AbstractMesh | None = None) -> Hardware:
     return "hopper" if any(name in kind for name in ("h100", "h200", "h800", "h20")) else "gpu"
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def branches_are_free() -> bool:
+    return hardware() in BRANCHING_HARDWARE
+
+
+def repeat(wanted: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any, count: int) -> Any:
+    """Runs `body` while it is `wanted` where branches are free, and otherwise `count` times."""
+    if branches_are_free():
+        return jax.lax.while_loop(wanted, body, carry)
+    return body(carry) if count == 1 else jax.lax.fori_loop(0, count, lambda _, x: body(x), carry)
+
+
 def compiler_options() -> dict[str, Any]:
-    """XLA options for the outermost `jax.jit` of a decoding loop."""
+    """XLA options for the outermost `jax.jit` of a decoding step."""
     if hardware() in ("hopper", "gpu"):
         return {
             # Only straight runs of kernels become CUDA graphs. With jax 0.11.2 on an H100, captured

@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from specjax.attention import BlockMask
-from specjax.decoding import BenchResult, Completion, Engine
+from specjax.benchmark import BenchResult
+from specjax.decoding import Completion, Engine
 from specjax.prompts import is_conversation, read_rows
 
 if TYPE_CHECKING:

@@ -1,9 +1,10 @@
 """What a long call shows on standard error. Of several hosts, only the first speaks."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from typing import Self
 
 import jax
 from rich import progress
@@ -12,6 +13,8 @@ from rich.console import Console
 from specjax.display import printable
 
 _SECONDS_BETWEEN_LINES = 30
+_QUIET_SECONDS, _SECONDS_BETWEEN_DRAWINGS = 1.5, 0.2
+_OWNER: dict[str, object] = {}  # Of the screen's last line, claimed atomically by `setdefault`.
 
 Advance = Callable[..., None]
 """Takes how much is done and, optionally, a text to show beside the bar."""
@@ -26,10 +29,33 @@ def say(text: str) -> None:
     _console().print(printable(text), soft_wrap=True)
 
 
-def spinner(label: str) -> AbstractContextManager[Any]:
-    """Shows in a terminal that something of unknown length is going on."""
-    console = _console()
-    return console.status(label) if console.is_terminal else nullcontext()
+class StatusLine:
+    """One line that a long wait keeps rewriting, in a terminal or a notebook, and then erases."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._due, self._width = self._started + _QUIET_SECONDS, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def show(self, text: Callable[[], str]) -> None:
+        if (now := time.monotonic()) < self._due:
+            return
+        self._due, console = now + _SECONDS_BETWEEN_DRAWINGS, _console()
+        is_watched = (console.is_terminal or console.is_jupyter) and not console.quiet
+        if is_watched and _OWNER.setdefault("line", self) is self:
+            line = f"{text()} ({now - self._started:.0f} s)"[: console.width - 1]
+            self._width = max(self._width, len(line))
+            print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if _OWNER.get("line") is self:
+            del _OWNER["line"]
+            print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -46,7 +72,7 @@ def progress_bar(label: str, total: int | None, done: int = 0) -> Iterator[Advan
     )
     last_line = time.monotonic()
     bar = progress.Progress(*columns, console=console, disable=not live, redirect_stdout=False)
-    with bar:
+    with bar, _owning_the_line(bar):
         task = bar.add_task(printable(label), total=total, completed=done, note="")
 
         def advance(done: int, note: str = "") -> None:
@@ -58,3 +84,13 @@ def progress_bar(label: str, total: int | None, done: int = 0) -> Iterator[Advan
                 say(f"{label} {done}/{total or '?'}  {note}".rstrip())
 
         yield advance
+
+
+@contextmanager
+def _owning_the_line(owner: object) -> Iterator[None]:
+    try:
+        _OWNER.setdefault("line", owner)
+        yield
+    finally:
+        if _OWNER.get("line") is owner:
+            del _OWNER["line"]

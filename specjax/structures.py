@@ -78,6 +78,11 @@ class SpeculativeProposals:
             reach = counts @ counts > 0
         return reach
 
+    def paths(self) -> Int[Array, "batch slots drafts"]:
+        """The drafts between the root and each slot, with -1 for the others."""
+        paths = jnp.where(self.ancestors(), self.proposal_token_ids[:, None, :], PAD)
+        return jnp.pad(paths, ((0, 0), (1, 0), (0, 0)), constant_values=PAD)
+
     def depths(self) -> Int[Array, "batch drafts"]:
         """Each draft's distance from the root: 1 for the root's children."""
         return self.ancestors().sum(-1, dtype=jnp.int32)

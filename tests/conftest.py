@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -48,3 +49,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [
             i for i in items if FOR_A_GPU.match(i.nodeid) and not NOT_FOR_ONE.search(i.name)
         ]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_programs_on_disk():
+    """Their key cannot see what a test patches. JAX's cache, keyed by the traced code, serves."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("specjax.decoding.programs.open_folder", lambda: None)
+        yield

@@ -26,6 +26,8 @@ class Tokenizer:
         self.backend = backend
         self.special_tokens = dict(special_tokens or {})
         self.chat_templates = dict(chat_templates or {})
+        self.known_pieces: dict[int, str] = {}
+        """Tokens' text as it was found in the middle of an answer."""
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
@@ -117,6 +119,23 @@ class IncrementalDecoder:
                 pieces.append(piece)
                 self._context, self._pending = self._pending, []
         return "".join(pieces)
+
+    def pieces(self, token_ids: Sequence[int]) -> list[str]:
+        """What `add` gives for each token, but faster: known pieces, if the whole text agrees."""
+        known, start = self._tokenizer.known_pieces, (self._context, list(self._pending))
+        pieces = []
+        for index, token in enumerate(token_ids):
+            usual = index > 0 and not self._pending and bool(self._context)
+            if usual and (piece := known.get(token)):
+                self._context = [token]
+            elif (piece := self.add([token])) and usual:
+                known[token] = piece
+            pieces.append(piece)
+        whole = self._tokenizer.decode([*start[0], *start[1], *token_ids])
+        if whole == self._tokenizer.decode(start[0]) + "".join(pieces) + self._pending_text():
+            return pieces
+        self._context, self._pending = start
+        return [self.add([token]) for token in token_ids]
 
     def held(self) -> str:
         """The whole characters that are held back with an unfinished one."""

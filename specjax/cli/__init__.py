@@ -146,6 +146,7 @@ def train(
     from specjax.cli import startup
 
     settings = training.read_config(config)
+    startup.keep_compiled_programs()
     mesh = startup.start_jax(devices, distributed=settings.distributed)
     training.train(settings, mesh=mesh if devices.mesh else None)
 

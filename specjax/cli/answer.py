@@ -1,6 +1,5 @@
 """`specjax generate PROMPT`: one prompt, streamed."""
 
-import itertools
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +9,7 @@ from specjax.cli.output import as_record, json_line, write
 from specjax.cli.startup import Session
 from specjax.decoding import Completion, Stream
 from specjax.prompts import MAX_ROW_CHARACTERS, Row, naming_rows
-from specjax.report import say, spinner
+from specjax.report import say
 
 
 def answer(session: Session, text: str | None, *, as_json: bool, color: bool) -> None:
@@ -26,8 +25,7 @@ def answer(session: Session, text: str | None, *, as_json: bool, color: bool) ->
         if session.params.n == 1 and not as_json:
             answers = [_stream(engine.stream(prompt, **settings), color)]
         else:
-            with spinner("Generating"):
-                finished = dict(engine.completions([prompt], **settings))
+            finished = dict(engine.completions([prompt], **settings))
             answers = [finished[index] for index in sorted(finished)]
             lines = [
                 json_line(as_record(each))
@@ -54,10 +52,8 @@ def _piped_prompt() -> str:
 
 
 def _stream(stream: Stream, color: bool) -> Completion:
-    with spinner("Compiling and reading the prompt"):
-        first = list(itertools.islice(stream, 1))
     try:
-        for piece in itertools.chain(first, stream):
+        for piece in stream:
             write(_text(piece, stream.from_draft[-len(piece) :] if color else (), color))
     finally:
         write("\n")

@@ -19,7 +19,7 @@ import jax
 from specjax.cli.output import as_record, json_line, write
 from specjax.cli.startup import Session
 from specjax.decoding import Completion, Engine
-from specjax.decoding.runner import agree
+from specjax.models.replicas import agree
 from specjax.prompts import Row, naming_rows
 from specjax.report import progress_bar, say
 

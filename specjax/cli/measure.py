@@ -8,9 +8,9 @@ from pathlib import Path
 import jax
 
 from specjax import plots
+from specjax.benchmark import bench
 from specjax.cli.output import json_line, write
 from specjax.cli.startup import Session
-from specjax.decoding import bench
 from specjax.prompts import Row
 from specjax.report import progress_bar
 

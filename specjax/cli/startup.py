@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
+from specjax import disk_cache
 from specjax.cli.options import DeviceOptions, LoadOptions, PromptOptions, SamplingOptions
 from specjax.decoding import Engine, load
 from specjax.drafters import load_drafter
@@ -66,12 +66,12 @@ class Session:
 
 
 def start_jax(devices: DeviceOptions, *, distributed: bool = False) -> Mesh | None:
-    """Turns on the compilation cache, joins the other hosts, and builds the mesh."""
+    """Joins the other hosts, and builds the mesh."""
     sizes = _pairs("--mesh", [devices.mesh], int, "data=2,model=4") if devices.mesh else None
-    _keep_compiled_programs()
     place = (devices.coordinator, devices.num_processes, devices.process_id)
     if distributed or devices.distributed or any(value is not None for value in place):
         _divert_native_output()
+        keep_compiled_programs()
         try:
             jax.distributed.initialize(*place)
         except ValueError as error:
@@ -87,13 +87,15 @@ def _divert_native_output() -> None:
         os.dup2(2, 1)
 
 
-def _keep_compiled_programs() -> None:
+def keep_compiled_programs() -> None:
+    """Turns on JAX's own cache, for training and for many hosts. Other engines have specjax's."""
     if jax.config.jax_compilation_cache_dir is not None:
         return
     # Without a writable home, every run compiles.
     with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specjax/jax"
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = disk_cache.home() / "jax"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_max_size", disk_cache.MAX_BYTES)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

@@ -20,6 +20,7 @@ from specjax.cpu.threads import MAX_FIELDS, Runtime
 
 _TARGET = "specjax_cpu_kernel"
 _COMPILING = threading.Lock()
+_LOADED: list[tuple["Kernel", "CallType"]] = []
 
 
 class Kernel(NamedTuple):
@@ -79,6 +80,18 @@ def launch(kernel: Kernel, **fields: Any) -> dict[str, jax.Array]:
     return dict(zip(outputs, call(*inputs.values(), call=np.array(words, np.int64))))
 
 
+def loaded_kernels() -> list[tuple[Kernel, "CallType"]]:
+    """All that the programs traced so far may call, in a form that can be pickled."""
+    return list(_LOADED)
+
+
+def load_kernels(kernels: list[tuple[Kernel, "CallType"]]) -> None:
+    """Lets a program that another process traced run in this one."""
+    with _COMPILING:
+        for kernel, call in kernels:
+            _register(kernel, call)
+
+
 def _type_of(field: Any) -> Any:
     if isinstance(field, int | float):
         return types.float64 if isinstance(field, float) else types.int64
@@ -107,6 +120,7 @@ def _register(kernel: Kernel, call: "CallType") -> int:
     plan = compile_function(kernel.plan, types.int64(call))
     work = compile_function(kernel.work, types.void(call, types.int64))
     _runtime().add_kernel(identity, plan, work)
+    _LOADED.append((kernel, call))
     return identity
 
 

@@ -6,7 +6,6 @@ caller never waits for a helper that has not begun, so a busy machine cannot sta
 """
 
 import ctypes
-import os
 import time
 from typing import Any
 
@@ -31,6 +30,7 @@ from specjax.cpu.native import (
     target_has,
     words_at,
 )
+from specjax.hardware import usable_cores
 
 MAX_THREADS = 256
 MAX_KERNELS = 256
@@ -212,16 +212,12 @@ class Runtime:
         self._help = compile_function(_help, types.void(types.int64))
         self._kernels: list[tuple[Any, Any]] = []
         self._state = (ctypes.c_int64 * _STATE_WORDS).from_address(start)
-        self._state[_CORES], self._state[_HELP] = usable_cores(), self._help.address
+        # XLA's pool is larger than this when the CPU is split into many devices.
+        self._state[_CORES] = min(usable_cores(), MAX_THREADS)
+        self._state[_HELP] = self._help.address
         self._state[_MESSAGE] = ctypes.addressof(_UNKNOWN_KERNEL)
 
     def add_kernel(self, identity: int, plan: Any, work: Any) -> None:
         entry = _KERNELS + 3 * len(self._kernels)
         self._state[entry : entry + 3] = [identity, plan.address, work.address]
         self._kernels.append((plan, work))
-
-
-def usable_cores() -> int:
-    """XLA's pool is larger than this when the CPU is split into many devices."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)

@@ -1,19 +1,9 @@
 """The step, and the engine that batches requests through it."""
 
-from specjax.decoding.benchmark import BenchResult, bench
+from specjax.decoding.calls import Stream
 from specjax.decoding.completion import Completion, Stats
 from specjax.decoding.engine import Engine
 from specjax.decoding.loading import load
 from specjax.decoding.scorer import SpeculativeScorer
-from specjax.decoding.stream import Stream
 
-__all__ = [
-    "BenchResult",
-    "Completion",
-    "Engine",
-    "SpeculativeScorer",
-    "Stats",
-    "Stream",
-    "bench",
-    "load",
-]
+__all__ = ["Completion", "Engine", "SpeculativeScorer", "Stats", "Stream", "load"]

@@ -1,69 +1,47 @@
-"""How much to speculate: from the measured cost of a token and the speed that results."""
+"""How much to draft, and so which program runs each step.
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+One rule decides: work is done if it promises more tokens than the engine would otherwise make in
+its time. Within a step, that is a price for each draft. Between steps, it is the choice of the
+fastest program, with plain decoding among them.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from specjax.decoding.shapes import StepShape
+from specjax.decoding.sizes import Sizes, StepShape, tree_sizes
+from specjax.drafters import Members, Mixture
+from specjax.hardware import branches_are_free, hardware
+from specjax.sampling import SamplingNeeds
 
-PROBE_SHARE = 0.01  # Of the time, at most, is lost to retrying sizes that were slower.
-MEMORY_STEPS = 24  # A size's speed is averaged over about this many of its steps.
-TRIAL_STEPS = 6  # A size is not judged on fewer.
+# The choice of program is a bandit with discounted evidence (Garivier and Moulines, 2011).
+OPTIMISM = 2.0  # The tokens that a program may lose before it is rested.
+RUNNING_MEMORY, RESTING_MEMORY = 64, 512  # In steps.
 HOPELESS_PRICE = 0.75  # Where even the first draft costs this many tokens, none is tried.
-CHEAP_PRICE = 0.25  # Only where the first draft costs less do prompts get extra work for drafters.
-MOST_SAVINGS = 8.0  # The plain steps that a size may lose in a dry spell, if it gained them before.
-MARGIN = 1.015  # Plain decoding must win by more than the clock's noise.
+
+TIMED_TOKENS = (1, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_SWEEPS = 3
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A compiled size, the price of each further draft token in it, and how long to keep to it."""
+class Load(NamedTuple):
+    """What the next step must serve, on the busiest replica."""
 
-    shape: StepShape
-    prices: np.ndarray
-    max_steps: int
-
-    @property
-    def drafts_cheaply(self) -> bool:
-        return bool(self.prices.size and self.prices[0] < CHEAP_PRICE)
-
-
-class Budget(ABC):
-    @abstractmethod
-    def plan(self, live_rows: int) -> Plan: ...
-
-    def record(self, plan: Plan, live_rows: int, steps: int, gain: float, seconds: float) -> None:
-        """Takes note that `steps` steps of `plan` gave each row `gain` tokens on average."""
-        return
-
-    def reset(self) -> None:
-        """Forgets what was recorded."""
-        return
-
-
-class FixedBudget(Budget):
-    """Verifies every draft that fits one size."""
-
-    def __init__(self, shape: StepShape) -> None:
-        self._plan = Plan(shape, free_prices(shape), shape.max_steps)
-
-    def plan(self, live_rows: int) -> Plan:
-        return self._plan
-
-
-def free_prices(shape: StepShape) -> np.ndarray:
-    return np.full(shape.total_drafts, -1, np.float32)
+    rows: int
+    decoding: int
+    unread: int
+    longest: int
+    needs: SamplingNeeds
 
 
 class CostCurve:
-    """Seconds of a target pass by its tokens: the convex hull under some measurements, extended."""
+    """The cost of a target pass by its tokens, with 1 for one: the convex hull of some timings."""
 
     def __init__(self, seconds: Mapping[int, float]) -> None:
         tokens, times = np.array(sorted(seconds.items())).T
         # Noise only ever adds time, so no pass costs more than a larger one was seen to.
-        times = np.minimum.accumulate(times[::-1])[::-1]
+        times = np.minimum.accumulate(times[::-1])[::-1] / times.min()
         corners, self._last_slope = [0], 0.0
         while (at := corners[-1]) < len(tokens) - 1:
             slopes = (times[at + 1 :] - times[at]) / (tokens[at + 1 :] - tokens[at])
@@ -71,92 +49,175 @@ class CostCurve:
             self._last_slope = slopes.min()
         self._tokens, self._times = tokens[corners], times[corners]
 
-    def __call__(self, tokens: int) -> float:
-        return float(self._seconds(np.array(tokens)))
-
-    def marginal(self, tokens: int, count: int) -> np.ndarray:
-        """What each of `count` tokens adds to a pass that already holds `tokens`."""
-        return np.diff(self._seconds(tokens + np.arange(count + 1)))
-
-    def _seconds(self, tokens: np.ndarray) -> np.ndarray:
+    def __call__(self, tokens: int | np.ndarray) -> np.ndarray:
         beyond = self._last_slope * np.maximum(tokens - self._tokens[-1], 0)
         return np.interp(tokens, self._tokens, self._times) + beyond
+
+    @staticmethod
+    def measure(seconds_of: Callable[[int], float]) -> Generator[None, None, dict[int, float]]:
+        """Times ever larger passes until arithmetic sets their cost. Yields after each."""
+        seconds: dict[int, float] = {}
+        for _ in range(_SWEEPS):
+            for count in TIMED_TOKENS:
+                seconds[count] = min(seconds_of(count), seconds.get(count, np.inf))
+                yield
+                if seconds[count] > 2.5 * seconds[1] and count > 8:
+                    break
+        return seconds
 
 
 @dataclass
 class _Arm:
-    """One compiled size, and its recent speed as a multiple of the ideal plain step's."""
+    """A program's recent tokens per row, and their time in seconds per unit of the cost curve."""
 
-    shape: StepShape
-    curve: CostCurve
-    steps: int = 0
-    work: float = 0.0  # The seconds that ideal plain steps would have taken.
-    seconds: float = 0.0
-    last_step_seconds: float = 0.0
-    rested_seconds: float = 0.0
-    savings: float = 1.0  # In plain steps. One is lent, for a drafter whose tables start empty.
-
-    @property
-    def speed(self) -> float:
-        speed = self.work / self.seconds if self.steps else 1.0
-        return speed if self.shape.drafts else speed / MARGIN
+    tokens: float = 0.0
+    time: float = 0.0
 
 
-class AdaptiveBudget(Budget):
-    """Runs the fastest size, plain decoding included, and retries the others now and then.
+class Budget:
+    """Chooses among the programs that are ready, and names those that would be better.
 
-    Within a size, a draft is verified if its chance of being accepted beats the tokens that the
-    engine would otherwise make in the time that it adds to the pass.
+    A `fixed` budget always drafts in full, and an `untimed` one does with its smallest trees.
     """
 
-    def __init__(self, curves: Mapping[StepShape, CostCurve]) -> None:
-        self._curves = curves
-        self.reset()
+    def __init__(self, sizes: Sizes, drafter: Mixture | None, fixed: bool, untimed: bool) -> None:
+        self._sizes, self._fixed = sizes, fixed
+        self._line_ups = drafter.line_ups() if drafter and sizes.max_drafts else []
+        self.adapts = bool(self._line_ups) and not (fixed or untimed)
+        self._arms: dict[tuple[int, int, Members], _Arm] = {}
+        self.on_cpu, self._branches = hardware() == "cpu", branches_are_free()
+        # The most prompt tokens of a step. A CPU's arithmetic is already saturated by a few.
+        self.chunk = 128 if self.on_cpu else 2048
+        # An accelerator computes a program's padding too. A CPU's curve is a guess until measured.
+        self._curve = CostCurve({1: 1, 4: 1, 32: 3} if self.on_cpu else {1: 1})
+
+    def set_curve(self, curve: CostCurve) -> None:
+        self._curve = curve
+        self._arms.clear()
 
     def reset(self) -> None:
-        self._arms = {shape: _Arm(shape, curve) for shape, curve in self._curves.items()}
-        [self._plain] = (arm for arm in self._arms.values() if not arm.shape.drafts)
+        self._arms = {key: arm for key, arm in self._arms.items() if not key[-1]}
 
-    def plan(self, live_rows: int) -> Plan:
-        arm, steps = self._choose(live_rows)
-        return Plan(arm.shape, max(arm.speed, 1.0) * self._prices(arm, live_rows), steps)
+    def first_shape(self, load: Load) -> StepShape:
+        """A prefill step for texts of any length. It can stand in for every other program."""
+        shape = replace(self._prefill_shape(load), width=self._sizes.max_length)
+        return replace(shape, drafts=0, total_drafts=0) if self.adapts else shape
 
-    def record(self, plan: Plan, live_rows: int, steps: int, gain: float, seconds: float) -> None:
-        for other in self._arms.values():
-            other.rested_seconds += seconds
-        arm = self._arms[plan.shape]
-        # What a size did before a long rest says little about the present text.
-        rested_steps = (arm.rested_seconds - seconds) * steps / seconds
-        kept = np.exp(-(steps + rested_steps) / MEMORY_STEPS)
-        plain_seconds = self._plain.curve(live_rows)
-        saved = gain - seconds / plain_seconds * min(self._plain.speed * MARGIN, 1)
-        arm.savings = min(max(arm.savings + saved, 0), MOST_SAVINGS)
-        arm.work = kept * arm.work + gain * plain_seconds
-        arm.seconds = kept * arm.seconds + seconds
-        arm.steps += steps
-        arm.last_step_seconds, arm.rested_seconds = seconds / steps, 0.0
+    def best_prefill(self, load: Load) -> StepShape:
+        return self._prefill_shape(load) if load.decoding else self.first_shape(load)
 
-    def _prices(self, arm: _Arm, live_rows: int) -> np.ndarray:
-        """The tokens that plain decoding makes in the time that each further draft takes."""
-        marginal = arm.curve.marginal(live_rows, arm.shape.total_drafts)
-        return (marginal * live_rows / self._plain.curve(live_rows)).astype(np.float32)
+    def propose_shape(self) -> StepShape:
+        most, width = self._sizes.max_drafts, self._sizes.max_length
+        return StepShape("propose", 1, 1, width, SamplingNeeds(), self._line_ups[0], most, most)
 
-    def _choose(self, live_rows: int) -> tuple[_Arm, int]:
-        drafting = [
-            arm
-            for arm in self._arms.values()
-            if arm.shape.drafts and self._prices(arm, live_rows)[0] < HOPELESS_PRICE
-        ]
-        for arm in drafting:
-            if arm.steps < TRIAL_STEPS:
-                return arm, TRIAL_STEPS - arm.steps
-        arms = [self._plain, *drafting]
-        best = max(arms, key=lambda arm: arm.speed)
-        if best is self._plain and (saver := next((a for a in drafting if a.savings), None)):
-            return saver, 2
-        # Plain decoding that never ran needs no retry: its estimate is already its best case.
-        for arm in arms:
-            loss = arm.last_step_seconds * (1 - arm.speed / best.speed)
-            if arm is not best and arm.steps and arm.rested_seconds * PROBE_SHARE > loss:
-                return arm, 1
-        return best, best.shape.max_steps if best.speed > 1.25 else TRIAL_STEPS
+    def room(self, ready: Iterable[StepShape], needs: SamplingNeeds) -> int:
+        """The most rows with these needs that can run to their ends with no wait for a program."""
+        load = Load(0, 0, 1, self._sizes.max_length, needs)
+        return max((shape.rows for shape in self._usable(ready, load)), default=0)
+
+    def wishes(self, load: Load, limit: int) -> tuple[list[StepShape], list[StepShape]]:
+        """The decode steps for this load, and for what it may become by the length `limit`."""
+        later = [load._replace(longest=min(2 * load.longest, limit))]
+        if not self.on_cpu:  # There a batch drains sooner than a program compiles.
+            later += [load._replace(rows=4**n) for n in range(9) if 4**n < load.rows]
+        return self._decode_shapes(load), [s for each in later for s in self._decode_shapes(each)]
+
+    def choose(self, ready: Iterable[StepShape], load: Load) -> StepShape:
+        usable = sorted(self._usable(ready, load), key=lambda s: (s.rows, s.width, len(s.needs[0])))
+        drafts_pay = not self._is_hopeless(load)
+        decoding = [s for s in usable if s.kind == "decode" and (drafts_pay or not s.drafts)]
+        if decoding:
+            smallest = [shape for shape in decoding if shape.rows == decoding[0].rows]
+            return max(smallest, key=lambda shape: self._promise(shape, OPTIMISM))
+        best = self._prefill_shape(load)
+        return min(
+            (shape for shape in usable if shape.kind == "prefill"),
+            key=lambda shape: (
+                load.decoding > 0 and bool(shape.drafts) != bool(best.drafts),
+                shape.members != best.members,
+                shape.reads != best.reads,
+            ),
+        )
+
+    def prices(self, shape: StepShape, load: Load) -> np.ndarray:
+        """The tokens that the engine makes in the time that each further draft adds to a pass."""
+        if not (self.adapts and shape.drafts and load.decoding) or shape.kind == "propose":
+            return np.full(shape.total_drafts, -1, np.float32)
+        tokens = min(load.decoding + load.unread, shape.reads)
+        marginal = np.diff(self._curve(tokens + np.arange(shape.total_drafts + 1)))
+        rate = self._speedup(shape.rows) * load.decoding / self._curve(load.decoding)
+        return (rate * marginal).astype(np.float32)
+
+    def record(self, shape: StepShape, rows: int, tokens: float, seconds: float) -> None:
+        """Takes note that a decode step gave each of `rows` rows `tokens` on average."""
+        ran = self._arms.setdefault(_arm_key(shape), _Arm())
+        for arm in self._arms.values():
+            kept = 1 - 1 / (RUNNING_MEMORY if arm is ran else RESTING_MEMORY)
+            arm.tokens, arm.time = kept * arm.tokens + 1e-9, kept * arm.time + 1e-9 * seconds
+        ran.tokens += tokens
+        ran.time += seconds / float(self._curve(rows))
+
+    def _promise(self, shape: StepShape, optimism: float) -> tuple[float, int, int]:
+        """A program's speed as far as it can be hoped for. Untried ones come first."""
+        arm = self._arms.get(_arm_key(shape))
+        # The more members draft and the more drafting gains, the more a few steps' yield varies.
+        doubt = optimism * self._speedup(shape.rows) ** min(len(shape.members), 2)
+        speed = (arm.tokens + doubt) / arm.time if arm else np.inf if optimism else 0.0
+        return speed, len(shape.members), -shape.total_drafts
+
+    def _speedup(self, rows: int) -> float:
+        """Of the fastest program for so many rows over plain decoding."""
+        if (plain := self._arms.get((rows, 0, ()))) is None:
+            return 1.0
+        speeds = (arm.tokens / arm.time for key, arm in self._arms.items() if key[0] == rows)
+        return max(speeds) * plain.time / plain.tokens
+
+    def _is_hopeless(self, load: Load) -> bool:
+        now, with_draft = self._curve(np.array([load.rows, load.rows + 1]))
+        return self.adapts and (with_draft / now - 1) * load.rows >= HOPELESS_PRICE
+
+    def _usable(self, ready: Iterable[StepShape], load: Load) -> Iterable[StepShape]:
+        width = self._sizes.width_bucket(load.longest)
+        needs = {"prefill": self._static(load.needs, "prefill")}
+        needs |= {} if load.unread else {"decode": self._static(load.needs, "decode")}
+        for shape in ready:
+            fits = shape.kind in needs and shape.rows >= load.rows and shape.width >= width
+            if fits and shape.needs.covers(needs[shape.kind]):
+                yield shape
+
+    def _static(self, needs: SamplingNeeds, kind: str) -> SamplingNeeds:
+        """What a program must be compiled for. Where branches are free, each has all stages."""
+        stages = needs.stages if kind == "prefill" else needs.stages - {"prompt logprobs"}
+        return needs._replace(stages=frozenset() if self._branches else stages)
+
+    def _decode_shapes(self, load: Load) -> list[StepShape]:
+        rows, width = self._sizes.row_bucket(load.rows), self._sizes.width_bucket(load.longest)
+        plain = StepShape("decode", rows, rows, width, self._static(load.needs, "decode"))
+        if not self._line_ups or self._is_hopeless(load):
+            return [plain]
+
+        def drafting(members: Members, drafts: int, total: int) -> StepShape:
+            return replace(plain, members=members, drafts=drafts, total_drafts=total)
+
+        (everyone, *fewer), most = self._line_ups, self._sizes.max_drafts
+        small, *larger = tree_sizes(rows, most, self.on_cpu)
+        if not self.adapts:
+            drafts = most if self._fixed else small[0]
+            return [drafting(everyone, drafts, rows * drafts)]
+        others = [drafting(everyone, *size) for size in larger]
+        others += [drafting(members, *small) for members in fewer]
+        return [drafting(everyone, *small), plain, *others]
+
+    def _prefill_shape(self, load: Load) -> StepShape:
+        """Chunks of prompts, beside which the other rows draft as they do best."""
+        shapes = self._decode_shapes(load)
+        tried = _arm_key(shapes[0]) in self._arms
+        best = max(shapes, key=lambda shape: self._promise(shape, 0)) if tried else shapes[0]
+        if self.adapts and best.rows == 1:
+            best = replace(best, drafts=0, total_drafts=0)
+        reads = max(self.chunk if load.unread > 256 else min(self.chunk, 256), 2 * best.rows)
+        return replace(best, kind="prefill", reads=reads, needs=self._static(load.needs, "prefill"))
+
+
+def _arm_key(shape: StepShape) -> tuple[int, int, Members]:
+    return shape.rows, shape.total_drafts, shape.members

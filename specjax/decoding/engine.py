@@ -1,9 +1,11 @@
 """`Engine`: the calls that generate text."""
 
-import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,45 +13,52 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.checkpoints import Tokenizer, replace_weights
+from specjax.decoding.budget import Budget
+from specjax.decoding.calls import Answers, Call, Stream
 from specjax.decoding.completion import Completion
 from specjax.decoding.inputs import Conversation, Prompt, RequestMaker, as_list
-from specjax.decoding.planner import Planner
-from specjax.decoding.request import Request
+from specjax.decoding.precompiler import Precompiler
+from specjax.decoding.programs import Programs
 from specjax.decoding.runner import Runner
 from specjax.decoding.scheduler import Scheduler
-from specjax.decoding.settings import EngineSettings
-from specjax.decoding.sizing import size_engine
-from specjax.decoding.stream import Stream
-from specjax.drafters import SpeculativeProposer
+from specjax.decoding.sizes import EngineSettings, count_bytes, size_engine
+from specjax.drafters import Mixture
 from specjax.models import Decoder
+from specjax.models.sharding import use_mesh
 from specjax.prompts import is_conversation
 from specjax.structures import SpeculativeProposals
 
 TemplateExtras = Mapping[str, Any] | None
+
+# A smaller model's step is shorter than the clock's jitter, so it always drafts in full. And only
+# after many steps would a better program repay its compilation.
+TINY_MODEL_BYTES, TINY_MODEL_PATIENCE = 4 * 2**20, 1000
 
 
 class Engine:
     """A target model, its drafter and their caches. Make one with `specjax.load`.
 
     Sampling settings are the keywords of `SamplingParams`, or `params=` with one of those or one
-    per prompt. Calls from several threads take turns.
+    per prompt. Calls from any thread join one running batch.
     """
 
-    def __init__(
-        self, model: Decoder, drafter: SpeculativeProposer | None, settings: EngineSettings
-    ) -> None:
-        sizes, self._limits, fixed_drafts = size_engine(model, drafter, settings)
-        self._settings = settings
-        self._runner = Runner(model, drafter, sizes, settings.attention, settings.verifier)
-        self._planner = Planner(self._runner, self._limits, fixed_drafts)
-        self._requests = RequestMaker(model, self._limits, settings.verifier == "gumbel")
-        self._lock = threading.RLock()
-        self._seated: Scheduler | None = None
+    def __init__(self, model: Decoder, drafter: Mixture | None, settings: EngineSettings) -> None:
+        self._drafter, self._settings = drafter, settings
+        self._sizes = sizes = size_engine(model, drafter, settings)
+        tiny = count_bytes(model) < TINY_MODEL_BYTES
+        with use_mesh(model.mesh):
+            budget = Budget(sizes, drafter, fixed=settings.draft_tokens is not None, untimed=tiny)
+        runner = Runner(Programs(model, drafter, sizes, settings))
+        self._weights = runner.weights(0, model, drafter)
+        self._requests = RequestMaker(model, sizes, settings.verifier == "gumbel")
+        precompiler = Precompiler(runner, budget, TINY_MODEL_PATIENCE if tiny else 0)
+        self._scheduler = Scheduler(runner, budget, precompiler)
         self._plain: Engine | None = None
+        weakref.finalize(self, self._scheduler.close)
 
     @property
     def model(self) -> Decoder:
-        return self._runner.target
+        return self._weights.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -58,14 +67,14 @@ class Engine:
     @property
     def max_length(self) -> int:
         """The most tokens that a prompt and its answer can have together."""
-        return self._limits.max_length
+        return self._sizes.max_length
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **sampling: Any) -> list[Completion]:
         """Continues strings or lists of token ids. A prompt's `n` samples are side by side."""
         prompts = as_list(prompts, "prompts")
         if any(map(is_conversation, prompts)):
             raise ValueError("prompts holds a conversation; pass those to Engine.chat.")
-        return self._in_order(self.completions(prompts, **sampling))
+        return _in_order(self._call(prompts, **sampling))
 
     def chat(
         self,
@@ -82,8 +91,7 @@ class Engine:
                     f"Conversation {index} is {conversation!r:.80}; pass a list of messages such "
                     'as [{"role": "user", "content": "Hello"}].'
                 )
-        sampling["chat_template_kwargs"] = chat_template_kwargs
-        return self._in_order(self.completions(conversations, **sampling))
+        return _in_order(self._call(conversations, chat_template_kwargs, **sampling))
 
     def completions(
         self,
@@ -96,15 +104,21 @@ class Engine:
         """Completions as they finish, each with its index in the list that `generate` gives.
 
         If `prompts` is the part of a longer list from `first_index` on, a seed gives each prompt
-        the tokens that it would get in that list.
+        the tokens that it would get in that list. The work starts at the first read. If a request
+        fails, its error is raised after the other completions.
         """
         prompts = as_list(prompts, "prompts")
-        requests = self._requests.make(prompts, chat_template_kwargs, sampling, first_index)
-        return (
-            (request.index, request.completion())
-            for ended in self._serve(requests)
-            for request in ended
-        )
+        return self._as_finished(self._call(prompts, chat_template_kwargs, first_index, **sampling))
+
+    def submit(
+        self,
+        prompt: Prompt | Conversation,
+        *,
+        chat_template_kwargs: TemplateExtras = None,
+        **sampling: Any,
+    ) -> Future[list[Completion]]:
+        """Starts one prompt's `n` samples, and returns at once. `cancel` works until it is done."""
+        return Answers(self._call([prompt], chat_template_kwargs, **sampling))
 
     def stream(
         self,
@@ -116,98 +130,90 @@ class Engine:
         """Pieces of one answer's text, as they are accepted."""
         if self.tokenizer is None:
             raise ValueError(f"{self.model.info.name} has no tokenizer.json to stream text with.")
-        requests = self._requests.make([prompt], chat_template_kwargs, sampling)
-        if len(requests) > 1:
-            raise ValueError(f"n is {len(requests)}, but a stream is one answer; use generate.")
-        return Stream(requests[0], self._serve(requests, streaming=True))
+        call = self._call([prompt], chat_template_kwargs, **sampling)
+        if call.size > 1:
+            raise ValueError(f"n is {call.size}, but a stream is one answer; use generate.")
+        return Stream(call)
 
     def propose(self, prompts: Prompt | Sequence[Prompt]) -> SpeculativeProposals:
-        """The drafts that a greedy step would verify after each prompt's last token."""
-        greedy = {"temperature": 0, "max_new_tokens": None}
+        """The drafts after each prompt's last token, if a greedy step could verify them all."""
+        greedy: dict[str, Any] = {"temperature": 0, "max_new_tokens": None}
         requests = self._requests.make(as_list(prompts, "prompts"), None, greedy)
-        if not (requests and self._limits.max_drafts):
+        if not (requests and self._sizes.max_drafts):
             return SpeculativeProposals(jnp.zeros((len(requests), 0), jnp.int32), no_proposals=True)
-        rows = []
         for request in requests:
-            request.only_proposes = True
-            scheduler = self._scheduler([request])
-            with self._turn(scheduler):
-                rows.append(scheduler.propose(self._limits.max_drafts))
-                scheduler.suspend()
+            call = Call(self._scheduler, [request], self._weights)
+            call.proposes = True
+            list(call.read())
+            if request.error is not None:
+                raise request.error
+        rows = [request.proposals for request in requests]
         proposals = jax.tree.map(lambda *parts: jnp.asarray(np.concatenate(parts)), *rows)
         return replace(proposals, no_proposals=not proposals.proposal_lens.any())
 
     def update_weights(self, weights: Decoder | Mapping[str, Any] | Iterable[Any]) -> None:
-        """Gives the target new weights, without compiling, and drops cached prefixes.
+        """Gives later calls new weights, without compiling. Earlier calls keep the old to the end.
 
         `weights` is a model, or pairs of checkpoint name and array: all or some, in any sharding.
         """
-        with self._lock:
-            self._set_model(replace_weights(self.model, weights))
+        # On the engine's thread, since work that spans devices must be started in one order.
+        self._scheduler.run(lambda: self._set_model(replace_weights(self.model, weights)))
 
     def reset(self) -> None:
-        """Forgets what the drafters have learned, and every cached prefix."""
-        with self._turn(None):
-            self._runner.release()
-            self._planner.reset()
+        """Forgets what the drafters have learned, and every cached prefix.
+
+        It first lets compilation in the background finish, so that runs after a reset are alike.
+        """
+        self._scheduler.run(partial(self._scheduler.release, keep_learned=False), settled=True)
+        if self._plain is not None:
+            self._plain.reset()
 
     def release_cache(self) -> None:
-        """Gives back the memory of the caches and the drafters' tables until the next call."""
-        with self._turn(None):
-            self._runner.release()
+        """Frees the KV caches until the next request, and keeps what the drafters have learned."""
+        self._scheduler.run(partial(self._scheduler.release, keep_learned=True))
         if self._plain is not None:
             self._plain.release_cache()
 
     def plain(self) -> "Engine":
         """An engine with the same weights and settings, no drafter, and a cache of its own."""
-        with self._lock:
-            if self._plain is None and self._runner.drafter is not None:
-                settings = replace(self._settings, max_length=self.max_length)
-                self._plain = Engine(self.model, None, settings)
-            return self._plain or self
+
+        def make() -> None:
+            settings = replace(self._settings, max_length=self.max_length)
+            self._plain = self._plain or Engine(self.model, None, settings)
+
+        if self._plain is None and self._drafter is not None:
+            self._scheduler.run(make)
+        return self._plain or self
 
     def _set_model(self, model: Decoder) -> None:
-        with self._turn(None):
-            self._runner.set_target(model)
-            self._runner.forget_prefixes()
+        runner = self._scheduler.runner
+        self._weights = runner.weights(self._weights.version + 1, model, self._drafter)
         if self._plain is not None:
             self._plain._set_model(model)
 
-    def _scheduler(self, requests: Sequence[Request], streaming: bool = False) -> Scheduler:
-        return Scheduler(self._runner, self._planner, self._limits, requests, streaming=streaming)
+    def _call(
+        self,
+        prompts: Sequence[Prompt | Conversation],
+        chat_template_kwargs: TemplateExtras = None,
+        first_index: int = 0,
+        **sampling: Any,
+    ) -> Call:
+        requests = self._requests.make(prompts, chat_template_kwargs, sampling, first_index)
+        return Call(self._scheduler, requests, self._weights)
 
-    def _in_order(self, completions: Iterator[tuple[int, Completion]]) -> list[Completion]:
-        with self._lock:
-            return [completion for _, completion in sorted(completions, key=lambda x: x[0])]
+    def _as_finished(self, call: Call) -> Iterator[tuple[int, Completion]]:
+        """A method, so that the engine lives until the first read has started the call."""
+        error = None
+        with closing(call.read()) as requests:
+            for request in requests:
+                if request.error is None:
+                    yield request.index, request.completion()
+                error = error or request.error
+        if error is not None:
+            raise error
 
-    def _serve(
-        self, requests: Sequence[Request], streaming: bool = False
-    ) -> Generator[list[Request], None, None]:
-        """The requests that end in each call of the device. The lock is free in between."""
-        scheduler = self._scheduler(requests, streaming)
-        try:
-            while True:
-                with self._turn(scheduler):
-                    if scheduler.done:
-                        return
-                    ended = scheduler.advance()
-                yield ended
-        finally:
-            if self._seated is scheduler:
-                with self._turn(None):
-                    pass
 
-    @contextmanager
-    def _turn(self, scheduler: Scheduler | None) -> Iterator[None]:
-        """Hands the seats to `scheduler`. A paused stream gives them up, and resumes later."""
-        with self._lock:
-            try:
-                previous, self._seated = self._seated, scheduler
-                if previous is not None and previous is not scheduler:
-                    previous.suspend()
-                yield
-            except BaseException:
-                # An error or an interrupt can leave the pages and their ledger half updated.
-                self._seated = None
-                self._runner.release()
-                raise
+def _in_order(call: Call) -> list[Completion]:
+    with closing(call.read(uses_screen=False)) as requests:
+        finished = {request.index: request.completion() for request in requests}
+    return [finished[index] for index in range(call.size)]

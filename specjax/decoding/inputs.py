@@ -1,17 +1,19 @@
 """Checking a call's prompts and settings, and turning them into requests."""
 
+import hashlib
+import itertools
 import secrets
+from array import array
 from collections.abc import Mapping, Sequence
-from itertools import cycle
 from typing import Any
 
 from specjax.checkpoints import Tokenizer
+from specjax.checkpoints.text import TextBuilder
 from specjax.checkpoints.tokenizer import template_extras
-from specjax.decoding.replica import Limits
 from specjax.decoding.request import Request
-from specjax.decoding.runner import agree
-from specjax.decoding.text import TextBuilder
+from specjax.decoding.sizes import Sizes
 from specjax.models import Decoder
+from specjax.models.replicas import agree
 from specjax.prompts import is_conversation
 from specjax.sampling import SamplingBatch, SamplingParams
 from specjax.sampling.params import as_python
@@ -52,10 +54,12 @@ def settings_per_prompt(
 
 
 class RequestMaker:
-    def __init__(self, model: Decoder, limits: Limits, shared_noise: bool) -> None:
-        self._info, self._mesh, self._vocab_size = model.info, model.mesh, model.config.vocab_size
-        self._max_length, self._max_drafts = limits.max_length, limits.max_drafts
+    def __init__(self, model: Decoder, sizes: Sizes, shared_noise: bool) -> None:
+        self._info, self._vocab_size = model.info, model.config.vocab_size
+        self._max_length, self._max_drafts = sizes.max_length, sizes.max_drafts
         self._shared_noise = shared_noise
+        # Hosts agree once, since a caller must start no collective beside the engine's thread.
+        self._entropy = itertools.count(agree(model.mesh, secrets.randbits(62)))
 
     def make(
         self,
@@ -68,9 +72,9 @@ class RequestMaker:
         given, one_each = settings_per_prompt(sampling, len(items))
         settings = list(map(self._resolve, given if one_each else given[:1]))
         extras = template_extras(chat_template_kwargs)
-        entropy = agree(self._mesh, secrets.randbits(62))
+        entropy = next(self._entropy)
         requests: list[Request] = []
-        for index, (item, params) in enumerate(zip(items, cycle(settings)), first_index):
+        for index, (item, params) in enumerate(zip(items, itertools.cycle(settings)), first_index):
             try:
                 prompt = self._encode(item, extras)
             except ValueError as error:
@@ -80,6 +84,7 @@ class RequestMaker:
             prompt_index = 0 if one_each and params.seed is not None else index
             # An answer starts afresh; a plain prompt's continuation may start with a space.
             context = () if is_conversation(item) else prompt
+            key = hashlib.blake2b(array("i", prompt), digest_size=16).digest()
             for sample in range(params.n):
                 row = SamplingBatch.for_request(
                     params,
@@ -92,11 +97,10 @@ class RequestMaker:
                 )
                 name = f"prompt {index}" + (f", sample {sample}" if params.n > 1 else "")
                 text = TextBuilder(self._info.tokenizer, params.stop, context)
-                requests.append(
-                    Request(
-                        name, len(requests), prompt, params, row, text, logprobs, self._max_drafts
-                    )
-                )
+                if not sample and (one_each or not requests):
+                    needs = row.needs(prompt_logprobs=params.prompt_logprobs)
+                shared = prompt, key, params, row, needs, text, logprobs, self._max_drafts
+                requests.append(Request(name, len(requests), *shared))
         return requests
 
     def _resolve(self, params: SamplingParams) -> SamplingParams:
@@ -129,6 +133,9 @@ class RequestMaker:
             raise ValueError("it is empty; pass at least one token.")
         if len(ids) >= self._max_length:
             raise self._too_long(f"{len(ids):,} tokens")
+        # Python's own integers are the usual case, and are checked at C speed.
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self._vocab_size:
+            return list(ids)
         ids = list(map(as_python, ids))
         for token in ids:
             is_integer = isinstance(token, int) and not isinstance(token, bool)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from specjax.checkpoints import load_model
 from specjax.checkpoints.loading import parse_dtype
 from specjax.decoding.engine import Engine
-from specjax.decoding.settings import EngineSettings
+from specjax.decoding.sizes import EngineSettings
 from specjax.drafters import DrafterOptions, as_proposer
 from specjax.models import Decoder
 from specjax.models.sharding import auto_mesh, use_mesh

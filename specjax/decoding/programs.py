@@ -1,148 +1,176 @@
-"""The functions that an engine compiles, and how they are spread over a mesh."""
+"""An engine's compiled programs: from disk if they are there, and otherwise on other threads."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
-from specjax.attention import PagedCache
-from specjax.decoding.selection import select_drafts
-from specjax.decoding.shapes import StepShape
-from specjax.decoding.step import Outcome, State, draft_context, run_steps
-from specjax.drafters import StateSizes
-from specjax.hardware import compiler_options
+from specjax.attention import RaggedBatch
+from specjax.decoding.budget import TIMED_TOKENS
+from specjax.decoding.sizes import EngineSettings, Sizes, StepShape
+from specjax.decoding.step import Arrivals, Rows, State, admit, empty_state, step
+from specjax.disk_cache import fingerprint, open_folder
+from specjax.drafters import Mixture
+from specjax.hardware import branches_are_free, compiler_options, hardware
 from specjax.models import Decoder
-from specjax.models.sharding import axes_size, data_axes
+from specjax.models.replicas import across_replicas, spans_hosts
+from specjax.models.sharding import use_mesh
+from specjax.sampling import SamplingBatch, SamplingNeeds
+from specjax.sampling.table import SettingsTable
 
-# (target, drafter, state, one replica's inputs) -> (state, that replica's outputs)
-Program = Callable[[Decoder, Any, Any, Any], tuple[State, Any]]
+START, ADMIT, TIMED_PASS = "start", "admit", "timed pass"
+Key = StepShape | str
 
-
-def replica_axes(mesh: Mesh | None) -> tuple[str, ...]:
-    """The mesh axes over which rows are split. Each replica has its own rows and pages."""
-    return () if mesh is None else tuple(a for a in data_axes(mesh) if mesh.shape[a] > 1)
-
-
-def count_replicas(mesh: Mesh | None) -> int:
-    return axes_size(mesh, replica_axes(mesh))
+_ARRIVAL_TOKENS = 2048
 
 
-def start_program(sizes: StateSizes, attention: str | None) -> Program:
-    """Makes the empty state."""
+class Programs:
+    """Each is called with flat weights, flat state that it takes over, and one tuple of inputs.
 
-    def start(target: Decoder, drafter: Any, *_: Any) -> tuple[State, Any]:
-        cache = target.init_cache(sizes.num_pages, sizes.page_size, attention)
-        return State(cache, drafter.init_state(sizes) if drafter else ()), ()
-
-    return start
-
-
-def across_replicas(program: Program, mesh: Mesh | None) -> Program:
-    """Runs `program` on every replica. State, inputs and outputs gain a first axis for them."""
-    axes = replica_axes(mesh)
-    if not axes:
-        return program
-
-    @partial(
-        jax.shard_map,
-        mesh=mesh,
-        in_specs=(P(), P(axes)),
-        out_specs=P(axes),
-        axis_names=set(axes),
-        check_vma=False,
-    )
-    def on_replica(shared: Any, own: Any) -> Any:
-        own = jax.tree.map(lambda x: x[0], _restore_empty(own))
-        results = program(*_restore_empty(shared), *own)
-        return _hide_empty(jax.tree.map(lambda x: x[None], results))
-
-    def everywhere(target: Decoder, drafter: Any, *own: Any) -> Any:
-        return _restore_empty(on_replica(*_hide_empty(((target, drafter), own))))
-
-    return everywhere
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Empty:
-    """Stands for an array without elements, on which XLA's partitioner crashes in a shard_map."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-
-
-def _hide_empty(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x if x.size else _Empty(x.shape, x.dtype), tree)
-
-
-def _restore_empty(tree: Any) -> Any:
-    def is_empty(node: Any) -> bool:
-        return isinstance(node, _Empty)
-
-    return jax.tree.map(
-        lambda x: jnp.zeros(x.shape, x.dtype) if is_empty(x) else x, tree, is_leaf=is_empty
-    )
-
-
-def step_program(shape: StepShape, verifier: str | None, mesh: Mesh | None) -> Program:
-    def steps(target: Decoder, drafter: Any, state: State, inputs: Any) -> tuple[State, Outcome]:
-        rows, controls = inputs
-        return run_steps(
-            shape, verifier, target, drafter, state, rows, controls, replica_axes(mesh)
-        )
-
-    return steps
-
-
-def propose_program(shape: StepShape) -> Program:
-    """Stops after the first stage of a step."""
-
-    def propose(target: Decoder, drafter: Any, state: State, inputs: Any) -> tuple[State, Any]:
-        rows, controls = inputs
-        context = draft_context(shape, target, rows, controls)
-        proposed, after = drafter.get_spec_proposals(state.drafter, context, shape.drafts)
-        selected, _ = select_drafts(proposed, context, controls.prices)
-        # Greedy drafts are drawn from no distribution.
-        return State(state.cache, after), replace(selected, proposal_probs=None)
-
-    return propose
-
-
-def seat_program(_: Decoder, drafter: Any, state: State, inputs: Any) -> tuple[State, Any]:
-    """Clears seats, and copies one page in every cache, those of drafters included."""
-    seats, (source, target) = inputs
-
-    def is_cache(node: Any) -> bool:
-        return isinstance(node, PagedCache)
-
-    state = jax.tree.map(
-        lambda node: node.copy_pages(source, target) if is_cache(node) else node,
-        state,
-        is_leaf=is_cache,
-    )
-    return State(state.cache, drafter.reset_rows(state.drafter, seats) if drafter else ()), ()
-
-
-def jit_program(program: Program, structure: Any, state: State | None, mesh: Mesh | None) -> Any:
-    """`program` as a function of flat weights, donated state that is placed as `state`, and inputs.
-
-    `structure` is the tree structure of the pair of target and drafter.
+    Only shapes are kept of `target` and `drafter`, so they may be abstract.
     """
 
-    def call(weights: list[jax.Array], state: State, inputs: Any) -> Any:
-        target, drafter = structure.unflatten(weights)
-        return across_replicas(program, mesh)(target, drafter, state, inputs)
+    def __init__(
+        self, target: Decoder, drafter: Mixture | None, sizes: Sizes, settings: EngineSettings
+    ) -> None:
+        self.mesh, self.sizes, self._settings = target.mesh, sizes, settings
+        self.placement = jax.tree.leaves(target)[0].sharding
+        if self.mesh is not None:
+            self.placement = NamedSharding(self.mesh, PartitionSpec())
+        self._structure: Any = jax.tree.structure((target, drafter))
+        self._weights = list(map(self._abstract, jax.tree.leaves((target, drafter))))
+        self._target = jax.tree.unflatten(self._structure, self._weights)[0]
+        self.ready: dict[Key, jax.stages.Compiled] = {}
+        self.pending: dict[Key, Future[jax.stages.Compiled]] = {}
+        self.failed: dict[Key, BaseException] = {}
+        self.on_done: Callable[[], None] = lambda: None
+        self._threads = ThreadPoolExecutor(32, "specjax-compile")
+        self._start_lock = threading.Lock()
+        self._start: jax.stages.Compiled | None = None
+        # Hosts tune a program together, so none may skip its compilation.
+        self._folder = None if spans_hosts(self.mesh) else open_folder()
 
-    placement: dict[str, Any] = {}
-    if mesh is not None:
-        everywhere, as_now = NamedSharding(mesh, P()), jax.tree.map(lambda x: x.sharding, state)
-        placement = {
-            "in_shardings": (None, as_now, everywhere),
-            "out_shardings": (as_now, everywhere),
-        }
-    return jax.jit(call, donate_argnums=1, compiler_options=compiler_options(), **placement)
+    @property
+    def steps(self) -> list[StepShape]:
+        return [key for key in self.ready if isinstance(key, StepShape)]
+
+    def request(self, key: Key) -> None:
+        if key not in self.ready and key not in self.pending:
+            self.pending[key] = self._threads.submit(self._build, key)
+            self.pending[key].add_done_callback(lambda _: self.on_done())
+
+    def collect(self, done: Sequence[Any]) -> None:
+        """Takes over those pending programs that are `done`, on process 0 at least."""
+        for key in [key for key, flag in zip(self.pending, done) if flag]:
+            future = self.pending.pop(key)
+            if error := future.exception():
+                self.failed[key] = error
+            else:
+                self.ready[key] = future.result()
+
+    def lower(self, key: Key, name: str = "specjax") -> jax.stages.Lowered:
+        state = [] if key in (START, TIMED_PASS) else self._build(START).out_info[0]
+        with use_mesh(self.mesh):
+            inputs = self._blank_inputs(key)
+            if self.sizes.replicas > 1:
+                inputs = jax.tree.map(lambda x: np.stack([x] * self.sizes.replicas), inputs)
+            structure: Any = jax.tree.structure(self.abstract_state()) if state else None
+
+            def on_replica(weights: Any, state: Any, inputs: Any) -> Any:
+                return self._run(key, *self._structure.unflatten(weights), state, *inputs)
+
+            def program(weights: Any, state: Any, inputs: Any) -> Any:
+                state = structure and structure.unflatten(state)
+                state, outputs = across_replicas(on_replica, self.mesh)(weights, state, inputs)
+                return jax.tree.leaves(state), outputs
+
+            program.__name__ = name
+            free = None if self.mesh else self.placement
+            jitted = jax.jit(
+                program,
+                out_shardings=([x.sharding for x in state] or free, self.placement),
+                donate_argnums=1,
+                compiler_options=compiler_options(),
+            )
+            return jitted.lower(self._weights, state, jax.tree.map(self._abstract, inputs))
+
+    def abstract_state(self) -> State:
+        """Of one replica."""
+        with use_mesh(self.mesh):
+            return jax.eval_shape(
+                lambda weights: self._run(START, *self._structure.unflatten(weights), None)[0],
+                self._weights,
+            )
+
+    def blank_arrivals(self) -> Arrivals:
+        # Each entry copies a page of every cache, needed or not, which a CPU would feel.
+        count = 1 if hardware() == "cpu" else 8
+        columns = np.zeros((len(Arrivals._fields) - 1, count), np.int32)
+        columns[0] = self.sizes.rows
+        block = min(_ARRIVAL_TOKENS, self.sizes.max_length)
+        return Arrivals._make([*columns, np.zeros((count, block), np.int32)])
+
+    def blank_rows(self, shape: StepShape) -> Rows:
+        numbers, flags = np.zeros((2, shape.rows), np.int32), np.zeros((2, shape.rows), bool)
+        table = np.zeros((shape.rows, self.sizes.pages_for(shape.width)), np.int32)
+        return Rows._make([*numbers, *flags, table, np.zeros(shape.total_drafts, np.float32)])
+
+    def stored(self, name: str, value: Any = None) -> Any:
+        """What is on disk about this target under a name, after saving any new `value`."""
+        key = fingerprint(name, self._target, self._settings.attention, self.placement)
+        if self._folder is not None and key is not None:
+            return self._folder.get(key) if value is None else self._folder.put(key, value)
+        return None
+
+    def _run(self, key: Key, target: Decoder, drafter: Any, state: Any, *inputs: Any) -> Any:
+        attention, sizes = self._settings.attention, self.sizes
+        if isinstance(key, StepShape):
+            return step(key, self._settings.verifier, target, drafter, state, *inputs)
+        if key == START:
+            return empty_state(target, drafter, sizes, attention), ()
+        if key == ADMIT:
+            return admit(drafter, state, *inputs), ()
+        # A pass over so many tokens, on a cache of its own and unseen by any drafter.
+        size, zero = max(TIMED_TOKENS), jnp.zeros(1, jnp.int32)
+        batch = RaggedBatch.causal(inputs[0], zero, zero[None], size)
+        normed, *_ = target.forward(batch.slots, batch, target.init_cache(1, size, attention))
+        return (), target.logits(normed)[:, 0]
+
+    def _blank_inputs(self, key: Key) -> tuple[Any, ...]:
+        if isinstance(key, StepShape):
+            columns = SettingsTable(self.sizes.rows + 1).columns(key.needs)
+            return as_settings(columns, key.needs), self.blank_rows(key)
+        return {ADMIT: (self.blank_arrivals(),), TIMED_PASS: (np.ones(1, np.int32),)}.get(key, ())
+
+    def _build(self, key: Key) -> jax.stages.Compiled:
+        if key != START:
+            return self._load_or_compile(key)
+        with self._start_lock:  # The others take the placement of their state from this one.
+            self._start = self._start or self._load_or_compile(key)
+            return self._start
+
+    def _load_or_compile(self, key: Key) -> jax.stages.Compiled:
+        if self._folder is None:
+            return self.lower(key).compile()
+        options = self._settings.attention, self._settings.verifier, branches_are_free()
+        about = self._structure, self._weights, self.sizes, options, key
+        return self._folder.compiled(about, partial(self.lower, key), self.placement)
+
+    def _abstract(self, array: Any) -> jax.ShapeDtypeStruct:
+        """An array that is not on the model's devices will be copied to all of them."""
+        own, aval = getattr(array, "sharding", None), jax.typeof(array)
+        placed = own is not None and own.device_set == self.placement.device_set
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, sharding=own if placed else self.placement
+        )
+
+
+def as_settings(columns: Mapping[str, Any], needs: SamplingNeeds) -> SamplingBatch:
+    stages = None if branches_are_free() else needs.stages
+    return SamplingBatch(**columns, top_width=needs.top, stages=stages)

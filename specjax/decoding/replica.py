@@ -1,149 +1,151 @@
-"""The rows of one replica: who is seated, the pages that they hold, and their arrays."""
+"""The rows of one replica: who is seated, the pages that they hold, and their part of a step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import heapq
+from typing import Any
 
 import numpy as np
 
 from specjax.decoding.pages import PagePool
 from specjax.decoding.request import Request
-from specjax.decoding.step import Outcome, Rows
-from specjax.sampling import SamplingBatch, TokenHistory
+from specjax.decoding.runner import Arrival
+from specjax.decoding.sizes import Sizes
+from specjax.decoding.step import Rows
+from specjax.structures import SpeculativeProposals
 
-# Pages are reserved this far ahead, so that the device's loop seldom has to stop for more.
-RUN_AHEAD = 32
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What an engine's requests must keep to."""
-
-    max_length: int
-    max_drafts: int
-    scratch_slots: int
-    """Slots past a row's length that drafts may fill."""
-    lookahead: int
-    """Tokens past a reused prefix that a drafter's cache of that prefix depends on."""
+Launched = tuple[list[Request], list[int]]
+"""The requests in a step's rows, and the prompt tokens that the first few of them read."""
 
 
 class Replica:
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
-        self.pool, self._limits = pool, limits
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self.pool = PagePool(sizes.num_pages, sizes.page_size)
         self.running: list[Request] = []  # The oldest first.
+        self.prefilling: list[Request] = []  # Those whose last chunk has not come back.
+        self.new_prompts: dict[bytes, Request] = {}  # Other samples wait to reuse their prefill.
+        self._free_seats = list(range(sizes.rows))
+        self._page_table = np.zeros((sizes.rows, sizes.pages_for(sizes.max_length)), np.int32)
 
-    def admit(self, request: Request) -> tuple[int, int] | None:
-        """Seats a request on its longest cached prefix, unless pages are short.
+    @property
+    def unread(self) -> int:
+        return sum(request.unread for request in self.prefilling)
 
-        Returns the page in which that prefix ends and the request's own copy of it, to be made.
-        """
-        pool = self.pool
-        prefix = pool.find(request.tokens)
-        reused = max(min(prefix.length - self._limits.lookahead, request.reusable), 0)
+    @property
+    def decoding(self) -> int:
+        return len(self.running) - sum(request.unread > 0 for request in self.prefilling)
+
+    def admit(self, request: Request) -> Arrival | None:
+        """Seats a request on its longest cached prefix, unless pages are short."""
+        pool, prefix = self.pool, self.pool.find(request.tokens)
+        reused = max(min(prefix.length - self._sizes.lookahead, request.reusable), 0)
         shared = prefix.pages[: reused // pool.page_size]
         pool.share(shared)
-        needed = self._pages_needed(request) - len(shared)
-        # A page to spare for each row that runs, or the newcomer would soon be evicted.
-        if needed + len(self.running) > pool.available:
+        # A page to spare for each row that runs, or the newcomer would soon be preempted.
+        if self._pages_needed(request) - len(shared) + len(self.running) > pool.available:
             pool.release(shared)
             return None
-        request.pages = shared + pool.allocate(needed)
-        request.cached, request.prefill_end = reused, len(request.tokens) - request.only_proposes
-        request.seat = self._free_seats(len(self.running) + 1)[0]
+        request.seat, request.pages = heapq.heappop(self._free_seats), list(shared)
+        self._extend(request)
+        # Drafts that are only proposed follow the prompt's last token, which stays unread.
+        request.prefilled, request.prefill_end = reused, len(request.tokens) - request.call.proposes
+        request.unread = request.prefill_end - reused
         self.running.append(request)
+        if request.unread:
+            self.prefilling.append(request)
+        if request.unread > self._sizes.lookahead:
+            self.new_prompts[request.prompt_key] = request
         own = request.pages[len(shared)]
-        return prefix.pages[len(shared)] if reused % pool.page_size else own, own
+        source = prefix.pages[len(shared)] if reused % pool.page_size else own
+        return request.seat, request.tokens, (len(request.prompt), reused, source, own)
 
-    def is_prefilling(self, prompt: list[int]) -> bool:
-        return any(request.unread and request.prompt == prompt for request in self.running)
-
-    def reserve(self) -> list[Request]:
-        """Gives each row the pages for its next steps. Evicts and returns the youngest if short."""
-        evicted = []
-        for request in list(self.running):
-            while request.pages and (missing := self._missing_pages(request)) > 0:
-                if missing <= self.pool.available:
-                    request.pages += self.pool.allocate(missing)
-                else:
-                    evicted.append(self.running[-1])
-                    self.unseat(evicted[-1])
-        return evicted
+    def reserve(self) -> bool:
+        """Gives each row the pages for its next step. False if there are too few."""
+        for request in self.running:
+            if len(request.tokens) >= request.outgrows_pages_at:
+                if self._pages_needed(request) - len(request.pages) > self.pool.available:
+                    return False
+                self._extend(request)
+        return True
 
     def unseat(self, request: Request) -> None:
         """Takes back a request's seat and pages, whose contents stay until they are needed."""
         self.running.remove(request)
-        self._remember(request)
+        if request in self.prefilling:
+            self._end_prefill(request)
+        if request.error is None:
+            self._remember(request)
         self.pool.release(request.pages)
+        heapq.heappush(self._free_seats, request.seat)
         request.pages = []
 
-    def reads(self, prompt_tokens: int) -> list[int]:
-        """One token for each row that decodes, and chunks for the rest, within `prompt_tokens`."""
-        left = prompt_tokens - sum(not request.unread for request in self.running)
-        reads = []
-        for request in self.running:
-            reads.append(min(request.unread, left) if request.unread else 1)
-            left -= min(request.unread, left)
-        return reads
+    def fill(self, rows: Rows, room: int, proposing: Request | None = None) -> Launched:
+        """Writes blank `rows`: chunks of prompts within `room`, then the requests that decode."""
+        decoding = [r for r in self.running if not r.unread and not r.call.proposes]
+        if proposing is not None:
+            decoding, room = [proposing] if proposing in self.running else [], 0
+        reading: list[Request] = []
+        chunks: list[int] = []
+        for request in self.prefilling:
+            if (chunk := min(request.unread, room - len(decoding) - sum(chunks))) > 0:
+                rows.wants_prompt_logprobs[len(reading)] = request.prompt_logprobs is not None
+                reading.append(request)
+                chunks.append(chunk)
+                request.unread -= chunk
+        requests, size = reading + decoding, len(rows.seats)
+        seats = [request.seat for request in requests]
+        rows.seats[:] = seats + sorted(set(range(size)).difference(seats))[: size - len(seats)]
+        rows.reads[: len(requests)] = chunks + [1] * len(decoding)
+        rows.decoding[len(reading) : len(requests)] = True
+        rows.page_table[:] = self._page_table[rows.seats, : rows.page_table.shape[1]]
+        return requests, chunks
 
-    def rows(self, reads: Sequence[int], sampling: SamplingBatch, width: int) -> Rows:
-        """The running requests as arrays, with idle rows after them."""
-        running, limits, size = self.running, self._limits, len(sampling.temperature)
-        tokens = np.zeros((size, width), np.int32)
-        page_table = np.zeros((size, self.pool.pages_for(width + limits.scratch_slots)), np.int32)
-        for row, request in enumerate(running):
-            tokens[row, : len(request.tokens)] = request.tokens
-            page_table[row, : len(request.pages)] = request.pages
-
-        def column(values: Sequence[int], dtype: type = np.int32, idle: int = 0) -> np.ndarray:
-            return np.array([*values, *[idle] * (size - len(values))], dtype)
-
-        return Rows(
-            history=TokenHistory(
-                tokens,
-                column([len(request.tokens) for request in running], idle=1),
-                column([len(request.prompt) for request in running], idle=1),
-            ),
-            sampling=sampling,
-            page_table=page_table,
-            seats=column([request.seat for request in running] + self._free_seats(size)),
-            cached_lengths=column([request.cached for request in running]),
-            reads=column(reads),
-            decoding=column([not request.unread for request in running], bool),
-            room=column([self._horizon(request) - 1 for request in running]),
-            wants_prompt_logprobs=column([r.prompt_logprobs is not None for r in running], bool),
-        )
-
-    def hand_out(self, rows: Rows, outcome: Outcome) -> None:
-        """Gives each request the tokens and scores of the steps that ran on `rows`."""
-        start = 0
-        for row, request in enumerate(self.running):
-            prefilled = bool(request.unread)
-            if prefilled and outcome.prompt_logprobs is not None:
-                end = start + int(rows.reads[row])
-                request.take_chunk(outcome.prompt_logprobs[0, start:end])
-                start = end
-            for step in range(outcome.steps):
-                if not request.finish_reason:
-                    request.take_verdict(outcome.verdicts, step, row)
-            if prefilled and not request.unread:
+    def hand_out(self, launched: Launched, result: Any) -> list[Request]:
+        """Gives each request its part of a step. Returns those that have news for the scheduler."""
+        requests, chunks = launched
+        if isinstance(result, SpeculativeProposals):
+            for request in requests:
+                request.proposals = result
+            return [request for request in requests if not request.done]
+        verdict, logprobs = result
+        for request, end, chunk in zip(requests, np.cumsum(chunks), chunks):
+            if not request.done:
+                request.take_chunk(logprobs[end - chunk : end])
+        news = requests[: len(chunks)]
+        columns = (verdict.token_ids, verdict.counts, verdict.stopped, verdict.finite)
+        results = zip(requests, *(column.tolist() for column in columns))
+        for row, (request, ids, count, stopped, finite) in enumerate(results):
+            if request.done or request.error:
+                continue
+            if count:
+                request.take_tokens(ids[:count], stopped)
+                if request.params.logprobs is not None:
+                    request.take_logprobs(verdict, row)
+            elif not finite:
+                request.fail_on_logits()
+            if row >= len(chunks) and (request.finish_reason or request.watched or not finite):
+                news.append(request)
+        for request in news[: len(chunks)]:
+            if request.prefilled == request.prefill_end and not (request.done or request.error):
+                self._end_prefill(request)
                 self._remember(request)
+        return [request for request in news if not request.done]
 
-    def longest(self) -> int:
-        """A length that no row passes before the host looks again."""
-        horizons = (self._horizon(request) for request in self.running)
-        return max(horizons, default=0) + self._limits.scratch_slots
+    def _end_prefill(self, request: Request) -> None:
+        self.prefilling.remove(request)
+        if self.new_prompts.get(request.prompt_key) is request:
+            del self.new_prompts[request.prompt_key]
 
     def _remember(self, request: Request) -> None:
         self.pool.remember(request.tokens[: request.cached], request.pages)
 
-    def _horizon(self, request: Request) -> int:
-        return min(len(request.tokens) + RUN_AHEAD, request.max_length)
-
     def _pages_needed(self, request: Request) -> int:
-        return self.pool.pages_for(self._horizon(request) + self._limits.scratch_slots)
+        """The step in flight may add a whole tree before the next one runs."""
+        length = len(request.tokens) + self._sizes.max_drafts + 1
+        return self._sizes.pages_for(min(length, request.max_length))
 
-    def _missing_pages(self, request: Request) -> int:
-        return self._pages_needed(request) - len(request.pages)
-
-    def _free_seats(self, size: int) -> list[int]:
-        taken = {request.seat for request in self.running}
-        return [seat for seat in range(size) if seat not in taken][: size - len(taken)]
+    def _extend(self, request: Request) -> None:
+        sizes = self._sizes
+        request.pages += self.pool.allocate(self._pages_needed(request) - len(request.pages))
+        self._page_table[request.seat, : len(request.pages)] = request.pages
+        slots = len(request.pages) * sizes.page_size - sizes.scratch_slots
+        request.outgrows_pages_at = slots - (0 if slots >= request.max_length else sizes.max_drafts)

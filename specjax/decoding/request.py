@@ -1,56 +1,75 @@
 """One sample of one prompt, from its admission to its `Completion`."""
 
+from __future__ import annotations
+
 from array import array
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from specjax.checkpoints.text import TextBuilder
 from specjax.decoding.completion import Completion, Stats
-from specjax.decoding.text import TextBuilder
-from specjax.sampling import SamplingBatch, SamplingParams, Verdict
+from specjax.sampling import SamplingBatch, SamplingNeeds, SamplingParams, Verdict
+from specjax.structures import SpeculativeProposals
+
+if TYPE_CHECKING:
+    from specjax.decoding.calls import Call
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
-    """`tokens` is the prompt and then the answer; the target has read the first `cached`."""
+    """`tokens` is the prompt and then the answer. Until `done`, only the scheduler changes it."""
 
     name: str
     index: int
     prompt: list[int]
+    prompt_key: bytes
     params: SamplingParams
     sampling: SamplingBatch
+    needs: SamplingNeeds
     text: TextBuilder
     prompt_logprobs: list[float | None] | None
     """Those known so far, in a list that the prompt's samples share."""
     max_drafts: int
-    only_proposes: bool = False
-    """The prompt's last token stays unread, as the root of the drafts."""
 
-    tokens: "array[int]" = field(init=False)
+    call: Call = field(init=False)
+    tokens: array[int] = field(init=False)
     max_length: int = field(init=False)
+    watched: bool = field(init=False)
+    """Its text is needed token by token. Otherwise it is decoded at the end, which is faster."""
+    done: bool = False
     finish_reason: Literal["stop", "length"] | None = None
+    error: BaseException | None = None
+    proposals: SpeculativeProposals | None = None
+
     seat: int = 0
     pages: list[int] = field(default_factory=list)
-    cached: int = 0
+    outgrows_pages_at: int = 0
     prefill_end: int = 0
+    unread: int = 0
+    """The tokens that no launched step reads: of its prompt, or of its text after preemption."""
+    prefilled: int = 0
 
-    from_draft: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     step_lengths: list[int] = field(default_factory=list)
+    ends_in_draft: bool = False
+    ends_in_stop_token: bool = False
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    charged_until: float = 0.0
 
     def __post_init__(self) -> None:
         self.tokens = array("i", self.prompt)
         self.max_length = int(self.sampling.max_lengths[0])
+        self.watched = bool(self.params.stop)
 
     @property
-    def unread(self) -> int:
-        """The tokens left to prefill: of its prompt, or of its text after losing its pages."""
-        return max(self.prefill_end - self.cached, 0)
+    def cached(self) -> int:
+        """How many of its tokens are known to be in the cache."""
+        return len(self.tokens) - 1 if len(self.tokens) > self.prefill_end + 1 else self.prefilled
 
     @property
     def reusable(self) -> int:
@@ -60,76 +79,83 @@ class Request:
             return len(known) - 1
         return len(self.tokens) - 1
 
+    @property
+    def from_draft(self) -> list[bool]:
+        flags = [flag for length in self.step_lengths for flag in [True] * (length - 1) + [False]]
+        return [*flags[:-1], True] if self.ends_in_draft else flags
+
     def take_chunk(self, logprobs: np.ndarray) -> None:
         """Notes that a chunk was read, with the logprob of the token after each of its own."""
         if self.prompt_logprobs is not None:
-            wanted = logprobs[: max(len(self.prompt) - 1 - self.cached, 0)]
-            self._require_finite(not np.isnan(wanted).any())
-            self.prompt_logprobs[self.cached + 1 : self.cached + 1 + len(wanted)] = wanted.tolist()
-        self.cached += len(logprobs)
+            wanted = logprobs[: max(len(self.prompt) - 1 - self.prefilled, 0)]
+            if np.isnan(wanted).any():
+                return self.fail_on_logits()
+            start = self.prefilled + 1
+            self.prompt_logprobs[start : start + len(wanted)] = wanted.tolist()
+        self.prefilled += len(logprobs)
 
-    def take_verdict(self, verdicts: Verdict, step: int, row: int) -> None:
+    def take_tokens(self, ids: list[int], stopped: bool) -> None:
         """Appends the tokens of one step, up to a stop string."""
-        self._require_finite(bool(verdicts.finite[step, row]))
-        count, before = int(verdicts.counts[step, row]), len(self.tokens)
-        for i, token in enumerate(verdicts.token_ids[step, row, :count].tolist()):
-            self.from_draft.append(i < count - 1)
-            if (k := self.params.logprobs) is not None:
-                at = step, row, i
-                self.logprobs.append(float(verdicts.logprobs[at]))
-                best = zip(verdicts.top_ids[at][:k].tolist(), verdicts.top_logprobs[at].tolist())
-                self.top_logprobs.append(dict(best))
-            self._append(token, is_stop=i == count - 1 and bool(verdicts.stopped[step, row]))
-            if self.finish_reason:
-                break
-        if count:
-            self.step_lengths.append(len(self.tokens) - before)
-            self.cached = len(self.tokens) - 1
+        if self.watched:
+            least = (self.params.min_new_tokens or 0) - (len(self.tokens) - len(self.prompt))
+            for count, token in enumerate(ids[: len(ids) - stopped], 1):
+                if self.text.add(token, may_stop=count > least):
+                    self.ends_in_draft, self.finish_reason = count < len(ids), "stop"
+                    ids, stopped = ids[:count], False
+                    break
+        self.tokens.extend(ids)
+        self.step_lengths.append(len(ids))
+        if (stopped or len(self.tokens) == self.max_length) and not self.finish_reason:
+            self.finish_reason, self.ends_in_stop_token = "stop" if stopped else "length", stopped
+            if self.watched:
+                self.text.finish([], stop_token=stopped)
 
-    def charge(self, seconds: float, compile_seconds: float, *, decoding: bool) -> None:
-        self.compile_seconds += compile_seconds
-        if decoding:
+    def take_logprobs(self, verdict: Verdict, row: int) -> None:
+        """Of the tokens that the last step added."""
+        count, top = self.step_lengths[-1], self.params.logprobs
+        self.logprobs += verdict.logprobs[row, :count].tolist()
+        if top:
+            ids, logprobs = verdict.top_ids[row, :count, :top], verdict.top_logprobs[row, :count]
+            self.top_logprobs += map(dict, map(zip, ids.tolist(), logprobs.tolist()))
+
+    def fail_on_logits(self) -> None:
+        self.error = FloatingPointError(
+            f"The model gave non-finite logits for {self.name}, at or before token "
+            f"{len(self.tokens)}. Check its weights, or use a wider dtype."
+        )
+
+    def charge(self, clock: float) -> None:
+        """Adds the time since the last charge, which is due at the first token at least."""
+        seconds, self.charged_until = clock - self.charged_until, clock
+        if len(self.step_lengths) > 1:
             self.decode_seconds += seconds
         else:
             self.prefill_seconds += seconds
 
     def completion(self) -> Completion:
+        """For one reader, once the request is `done`. Raises the error that ended it, if any."""
+        if self.error is not None:
+            raise self.error
         assert self.finish_reason is not None
-        wants_logprobs = self.params.logprobs is not None
+        ids, top = self.tokens[len(self.prompt) :].tolist(), self.params.logprobs
+        if not self.watched:
+            stopped = self.ends_in_stop_token
+            self.text.finish(ids[: len(ids) - stopped], stop_token=stopped)
         return Completion(
             text=self.text.text,
-            token_ids=self.tokens[len(self.prompt) :].tolist(),
+            token_ids=ids,
             prompt_token_ids=list(self.prompt),
             finish_reason=self.finish_reason,
-            logprobs=self.logprobs if wants_logprobs else None,
-            top_logprobs=self.top_logprobs if wants_logprobs else None,
+            logprobs=None if top is None else self.logprobs,
+            top_logprobs=None if top is None else self.top_logprobs or [{} for _ in ids],
             prompt_logprobs=self.prompt_logprobs and list(self.prompt_logprobs),
             pieces=self.text.pieces(),
             from_draft=self.from_draft,
             stats=Stats(
-                accepted_lengths=self.step_lengths[1:],
-                compile_seconds=self.compile_seconds,
-                prefill_seconds=self.prefill_seconds,
-                decode_seconds=self.decode_seconds,
-                max_drafts=self.max_drafts,
+                self.step_lengths[1:],
+                self.compile_seconds,
+                self.prefill_seconds,
+                self.decode_seconds,
+                self.max_drafts,
             ),
         )
-
-    def _append(self, token: int, *, is_stop: bool) -> None:
-        self.tokens.append(token)
-        may_stop = len(self.tokens) - len(self.prompt) > (self.params.min_new_tokens or 0)
-        if is_stop:
-            self.text.skip()
-        elif self.text.add(token, may_stop=may_stop):
-            self.finish_reason = "stop"
-            return
-        if is_stop or len(self.tokens) == self.max_length:
-            self.finish_reason = "stop" if is_stop else "length"
-            self.text.flush()
-
-    def _require_finite(self, finite: bool) -> None:
-        if not finite:
-            raise FloatingPointError(
-                f"The model gave non-finite logits for {self.name}, at or before token "
-                f"{len(self.tokens)}. Check its weights, or use a wider dtype."
-            )

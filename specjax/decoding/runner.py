@@ -1,129 +1,120 @@
-"""The device side of an engine: its weights, its state and its compiled programs."""
+"""The device side of an engine: its state, and the calls of its programs."""
 
 import time
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.sharding import Mesh
 
-from specjax.decoding.pages import PagePool
-from specjax.decoding.programs import (
-    Program,
-    count_replicas,
-    jit_program,
-    propose_program,
-    seat_program,
-    start_program,
-    step_program,
-)
-from specjax.decoding.shapes import StepShape
-from specjax.decoding.step import Controls, Outcome, Rows, State
-from specjax.drafters import SpeculativeProposer, StateSizes
+from specjax.decoding.programs import ADMIT, START, TIMED_PASS, Key, Programs, as_settings
+from specjax.decoding.sizes import StepShape
+from specjax.decoding.step import Rows, is_paged
+from specjax.drafters import Mixture
 from specjax.models import Decoder
-from specjax.models.sharding import use_mesh
-from specjax.structures import SpeculativeProposals
+from specjax.sampling import SamplingBatch, SamplingNeeds
+from specjax.sampling.table import SettingsTable
+
+Arrival = tuple[int, Sequence[int], tuple[int, int, int, int]]
+"""A seat, its tokens, and the fields of `Arrivals` from `prompt_lengths` to `own_pages`."""
 
 
-def agree(mesh: Mesh | None, value: Any) -> Any:
-    """Process 0's `value`, for whatever depends on a clock, on chance or on free memory."""
-    if mesh is None or not mesh.is_multi_process:
-        return value
-    # Sent as words, since JAX would narrow 64-bit numbers.
-    array = np.array([value])
-    with use_mesh(None):
-        words = multihost_utils.broadcast_one_to_all(array.view(np.uint32))
-    return np.asarray(words).view(array.dtype).item()
+class Weights(NamedTuple):
+    """One version of the target. Flattened once, since walking the modules takes milliseconds."""
+
+    version: int
+    model: Decoder
+    arrays: list[jax.Array]
 
 
 class Runner:
-    """Calls compiled programs on donated state. Inputs and outputs are NumPy, one per replica."""
+    """Only the scheduler's thread calls programs. Lists have one entry for each replica."""
 
-    def __init__(
-        self,
-        target: Decoder,
-        drafter: SpeculativeProposer | None,
-        sizes: StateSizes,
-        attention: str | None,
-        verifier: str | None,
-    ) -> None:
-        self.drafter, self.sizes, self.mesh = drafter, sizes, target.mesh
-        self.replicas = count_replicas(self.mesh)
-        self.compile_seconds = 0.0
-        self._attention, self._verifier = attention, verifier
-        self._programs: dict[Hashable, jax.stages.Compiled] = {}
-        self.set_target(target)
-        self.release()
+    def __init__(self, programs: Programs) -> None:
+        self.programs, self._replicas = programs, programs.sizes.replicas
+        self._settings = SettingsTable(self._replicas * (programs.sizes.rows + 1))
+        self._uploaded: dict[SamplingNeeds, dict[str, jax.Array]] = {}
+        self.state: list[jax.Array | None] = []
 
-    def set_target(self, target: Decoder) -> None:
-        self.target = target
-        # Flattened once, since walking the modules would take milliseconds of every call.
-        self._weights, self._structure = jax.tree.flatten((target, self.drafter))
+    def weights(self, version: int, model: Decoder, drafter: Mixture | None) -> Weights:
+        devices = self.programs.placement.device_set
+        arrays = [
+            x if isinstance(x, jax.Array) and x.sharding.device_set == devices else self._upload(x)
+            for x in jax.tree.leaves((model, drafter))
+        ]
+        return Weights(version, model, arrays)
 
-    def release(self) -> None:
-        """Drops the caches and all that the drafter has learned."""
-        self._state: State | None = None
-        self.forget_prefixes()
+    def release(self, *, keep_learned: bool) -> None:
+        """Frees the pages and the rows' text. The next admission makes whatever is missing."""
+        if not (keep_learned and self.state):
+            self.state = []
+            return
+        drafter = self.programs.abstract_state().drafter
+        paged = [
+            is_paged(node)
+            for node in jax.tree.leaves(drafter, is_leaf=is_paged)
+            for _ in jax.tree.leaves(node)
+        ]
+        freed = [True] * (len(self.state) - len(paged)) + paged
+        self.state = [None if free else array for array, free in zip(self.state, freed)]
 
-    def forget_prefixes(self) -> None:
-        """Starts new ledgers of the pages. No request may hold any."""
-        sizes = self.sizes
-        self.pools = [PagePool(sizes.num_pages, sizes.page_size) for _ in range(self.replicas)]
+    def set_settings(self, replica: int, seat: int, settings: SamplingBatch) -> None:
+        for name in self._settings.set(replica * (self.programs.sizes.rows + 1) + seat, settings):
+            for uploaded in self._uploaded.values():
+                uploaded.pop(name, None)
 
-    @contextmanager
-    def compiling(self) -> Iterator[None]:
-        """Counts all the time inside as compilation."""
-        before, started = self.compile_seconds, time.perf_counter()
-        yield
-        self.compile_seconds = before + time.perf_counter() - started
+    def admit(self, weights: Weights, arrivals: Sequence[Sequence[Arrival]]) -> None:
+        if not self.state or self.state[0] is None:
+            kept, (fresh, _) = self.state, self.programs.ready[START](weights.arrays, [], ())
+            self.state = [new if old is None else old for old, new in zip(kept or fresh, fresh)]
+        count, block = self.programs.blank_arrivals().tokens.shape
+        entries = [
+            [
+                ((seat, start, len(tokens), *rest), tokens[start : start + block])
+                for seat, tokens, rest in own
+                for start in range(0, len(tokens), block)
+            ]
+            for own in arrivals
+        ]
+        for first in range(0, max(map(len, entries)), count):
+            groups = [self.programs.blank_arrivals() for _ in entries]
+            for group, own in zip(groups, entries):
+                for index, (numbers, tokens) in enumerate(own[first : first + count]):
+                    for column, number in zip(group, numbers):
+                        column[index] = number
+                    group.tokens[index, : len(tokens)] = tokens
+            self._call(ADMIT, weights, self._join(groups))
 
-    def clock(self) -> float:
-        """Seconds that stand still during compilation."""
-        return time.perf_counter() - self.compile_seconds
+    def launch(self, shape: StepShape, weights: Weights, rows: Sequence[Rows]) -> Any:
+        """Starts a step, and returns its outputs without waiting for them."""
+        uploaded = self._uploaded.setdefault(shape.needs, {})
+        replicas = (self._replicas,) if self._replicas > 1 else ()
+        for name, column in self._settings.columns(shape.needs).items():
+            if name not in uploaded:
+                uploaded[name] = self._upload(column.reshape(*replicas, -1, *column.shape[1:]))
+        settings = as_settings(uploaded, shape.needs)
+        return self._call(shape, weights, settings, self._join(rows))
 
-    def run(
-        self, shape: StepShape, inputs: Sequence[tuple[Rows, Controls]]
-    ) -> tuple[list[Outcome], float]:
-        """Runs steps. Also returns the seconds that they took, the same on every host."""
-        started = self.clock()
-        outcomes = self._call(shape, step_program(shape, self._verifier, self.mesh), inputs)
-        return outcomes, agree(self.mesh, self.clock() - started)
-
-    def propose(
-        self, shape: StepShape, inputs: Sequence[tuple[Rows, Controls]]
-    ) -> list[SpeculativeProposals]:
-        return self._call(("propose", shape), propose_program(shape), inputs)
-
-    def seat(self, replica: int, seat: int, page_copy: tuple[int, int]) -> None:
-        """Clears a seat for a new request, and copies the page in which its reused prefix ends."""
-        inputs = [(np.zeros(self.sizes.rows, bool), np.zeros((2, 1), np.int32))] * self.replicas
-        inputs[replica] = np.arange(self.sizes.rows) == seat, np.array(page_copy, np.int32)[:, None]
-        self._call("seat", seat_program, inputs)
-
-    def _call(self, name: Hashable, program: Program, inputs: Sequence[Any]) -> list[Any]:
-        joined = jax.tree.map(lambda *x: np.stack(x), *inputs) if self.replicas > 1 else inputs[0]
-        with use_mesh(self.mesh):
-            if self._state is None:
-                start = self._compiled("start", start_program(self.sizes, self._attention), ())
-                self._state, _ = start(self._weights, None, ())
-            compiled = self._compiled(name, program, joined)
-            state, self._state = self._state, None  # An interrupted call leaves no stale buffers.
-            self._state, outputs = compiled(self._weights, state, joined)
+    def fetch(self, outputs: Any) -> list[Any]:
         outputs = jax.device_get(outputs)
-        if self.replicas == 1:
+        if self._replicas == 1:
             return [outputs]
-        return [jax.tree.map(itemgetter(i), outputs) for i in range(self.replicas)]
+        return [jax.tree.map(itemgetter(index), outputs) for index in range(self._replicas)]
 
-    def _compiled(self, name: Hashable, program: Program, inputs: Any) -> jax.stages.Compiled:
-        leaves, structure = jax.tree.flatten(inputs)
-        key = name, structure, *(leaf.shape for leaf in leaves)
-        if key not in self._programs:
-            with self.compiling():
-                jitted = jit_program(program, self._structure, self._state, self.mesh)
-                lowered = jitted.lower(self._weights, self._state, inputs)
-                self._programs[key] = lowered.compile()
-        return self._programs[key]
+    def time_pass(self, weights: Weights, tokens: int) -> float:
+        program, started = self.programs.ready[TIMED_PASS], time.perf_counter()
+        jax.block_until_ready(program(weights.arrays, [], (np.array([tokens], np.int32),)))
+        return time.perf_counter() - started
+
+    def _call(self, key: Key, weights: Weights, *inputs: Any) -> Any:
+        self.state, outputs = self.programs.ready[key](weights.arrays, self.state, inputs)
+        return outputs
+
+    def _join(self, inputs: Sequence[Any]) -> Any:
+        return jax.tree.map(lambda *x: np.stack(x), *inputs) if self._replicas > 1 else inputs[0]
+
+    def _upload(self, array: Any) -> jax.Array:
+        """Every host has the same values, which `jax.device_put` would stop to check."""
+        array = np.array(array, jax.typeof(array).dtype)
+        return jax.make_array_from_callback(array.shape, self.programs.placement, array.__getitem__)

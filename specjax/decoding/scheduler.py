@@ -1,157 +1,287 @@
-"""Continuous batching: which requests each call of the step serves, and with what size."""
+"""Continuous batching: one loop, on its own thread, that serves every call of an engine.
 
-from collections import deque
-from collections.abc import Sequence
-from itertools import count, islice
-from operator import itemgetter
+Each turn takes the callers' commands, seats waiting requests, launches a step, and only then reads
+the step before it.
+"""
 
-import jax
-import numpy as np
+import bisect
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from itertools import islice
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from specjax.decoding.budget import Plan, free_prices
-from specjax.decoding.planner import Planner
-from specjax.decoding.replica import Limits, Replica
+from specjax.decoding.budget import Budget, Load
+from specjax.decoding.calls import Call
+from specjax.decoding.precompiler import Precompiler
+from specjax.decoding.programs import ADMIT, START, Key
+from specjax.decoding.replica import Launched, Replica
 from specjax.decoding.request import Request
-from specjax.decoding.runner import Runner
-from specjax.decoding.shapes import fixed_shape, history_bucket, prefill_shape, row_bucket
-from specjax.decoding.step import Controls, Outcome, Rows
-from specjax.sampling import SamplingBatch
-from specjax.structures import SpeculativeProposals
+from specjax.decoding.runner import Arrival, Runner
+from specjax.decoding.sizes import StepShape
+from specjax.decoding.worker import Worker
+from specjax.sampling import SamplingNeeds
 
-# How long the device may run before the host looks: for text that someone waits on, and otherwise.
-_WATCHED_SECONDS, _UNWATCHED_SECONDS = 0.04, 0.5
+_VERSION = attrgetter("version")
 
 
-class Scheduler:
-    """Serves one call's requests. It may be suspended between any two calls of `advance`."""
+class _Flight(NamedTuple):
+    """A step that has been launched and not yet read."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        planner: Planner,
-        limits: Limits,
-        requests: Sequence[Request],
-        *,
-        streaming: bool = False,
-    ) -> None:
-        self._runner, self._planner, self._limits = runner, planner, limits
-        self._waiting = deque(requests)
-        self._replicas: list[Replica] = []
-        self._size = row_bucket(-(-len(requests) // runner.replicas), runner.sizes.rows)
-        watched = streaming or any(request.params.stop for request in requests)
-        self._patience = _WATCHED_SECONDS if watched else _UNWATCHED_SECONDS
-        self._step_seconds = self._patience
+    shape: StepShape
+    rows: list[Launched]
+    outputs: Any
+    launch_seconds: float
+    has_logprobs: bool
+    is_typical: bool
+    """Its time says something about its program's speed."""
+
+
+class Scheduler(Worker):
+    """Other threads use only `submit`, `cancel`, `compiling` and the methods of `Worker`."""
+
+    def __init__(self, runner: Runner, budget: Budget, precompiler: Precompiler) -> None:
+        self.runner, self.budget, self._precompiler = runner, budget, precompiler
+        self._programs, self._sizes = runner.programs, runner.programs.sizes
+        self.replicas = [Replica(self._sizes) for _ in range(self._sizes.replicas)]
+        self._queue: list[Call] = []  # Those with waiting requests, the oldest weights first.
+        self._version = 0
+        self._flight: _Flight | None = None
+        self._last_shape: StepShape | None = None
+        self._step_clock = self._mark = 0.0
+        super().__init__(runner.programs)
 
     @property
     def running(self) -> list[Request]:
-        return [request for replica in self._replicas for request in replica.running]
+        return [request for replica in self.replicas for request in replica.running]
 
     @property
-    def done(self) -> bool:
-        return not self._waiting and not self.running
+    def compiling(self) -> bool:
+        return bool(self._programs.pending)
 
-    def suspend(self) -> None:
-        """Gives back every seat and page. The requests go on from their cached prefixes."""
-        for replica in self._replicas:
-            for request in reversed(list(replica.running)):
-                replica.unseat(request)
-                self._waiting.appendleft(request)
-        self._replicas = []
+    def submit(self, call: Call) -> None:
+        self.send(partial(self._enqueue, call))
 
-    def advance(self) -> list[Request]:
-        """Calls the device once, and returns the requests that ended."""
-        runner = self._runner
-        started, compiled = runner.clock(), runner.compile_seconds
-        first = self._waiting[0] if self._waiting else self.running[0]
-        self._planner.prepare(self._size, first.sampling, len(first.tokens))
-        self._fill_seats()
-        served = [(request, bool(request.step_lengths)) for request in self.running]
-        if any(request.unread for request in self.running):
-            expected = min(self._live() + len(self._waiting), self._size)
-            self._prefill(self._planner.budget(self._size).plan(expected).drafts_cheaply)
-        else:
-            self._decode()
-        for replica in self._replicas:
-            for request in [request for request in replica.running if request.finish_reason]:
-                replica.unseat(request)
-        seconds, compiled = runner.clock() - started, runner.compile_seconds - compiled
-        for request, decoding in served:
-            request.charge(seconds, compiled, decoding=decoding)
-        return [request for request, _ in served if request.finish_reason]
+    def cancel(self, call: Call) -> None:
+        self.send(partial(self.drop, call))
 
-    def propose(self, drafts: int) -> SpeculativeProposals:
-        """Reads the one request, which `only_proposes`, and returns the drafts after it."""
-        self._fill_seats()
-        while self.running[0].unread:
-            self._prefill(drafting=True)
-        shape = fixed_shape(1, drafts)
-        inputs = self._inputs(Plan(shape, free_prices(shape), 1), drafting=True)
-        return self._runner.propose(shape, inputs)[0]
+    def drop(self, call: Call) -> None:
+        """Ends what is left of a call. A step in flight may still compute its rows, in vain."""
+        for request in [request for request in self.running if request.call is call]:
+            self._unseat(request)
+            request.done = True
+        if call in self._queue:
+            self._queue.remove(call)
+        call.close()
 
-    def _fill_seats(self) -> None:
-        if not self._replicas:
-            self._replicas = [Replica(pool, self._limits) for pool in self._runner.pools]
-        for replica in self._replicas:
-            self._waiting.extendleft(replica.reserve())
-        # Only as many as the next step can read, so that later ones find their prefixes cached.
-        chunk = prefill_shape(self._size, self._limits.max_length, 0).tokens
-        for request in list(islice(self._waiting, 4 * self._size * len(self._replicas))):
-            if any(replica.is_prefilling(request.prompt) for replica in self._replicas):
+    def release(self, *, keep_learned: bool) -> None:
+        """Frees the caches. Requests that were running read their text again and go on."""
+        self._preempt(lambda request: True)
+        self.replicas = [Replica(self._sizes) for _ in self.replicas]
+        self.runner.release(keep_learned=keep_learned)
+        if not keep_learned:
+            self.budget.reset()
+
+    def has_work(self) -> bool:
+        return bool(self._queue) or any(replica.running for replica in self.replicas)
+
+    def is_settled(self) -> bool:
+        return not (self.compiling or self._precompiler.can_time)
+
+    def turn(self) -> bool:
+        self._reserve_pages()
+        self._seat_waiting()
+        self._precompiler.note_activity(any(replica.running for replica in self.replicas))
+        flight = self._launch()
+        landed = self._land()
+        self._flight = flight
+        if running := self.running:
+            self._precompiler.raise_failure()
+        # Until there is a first token, nothing else competes for the cores.
+        is_starting = running and not any(request.step_lengths for request in running)
+        timed = not is_starting and self._precompiler.work(self._land)
+        return timed or landed or flight is not None
+
+    def fail(self, error: Exception) -> None:
+        """A step took the state with it. Waiting requests are spared, unless they are the cause."""
+        self._flight, running = None, self.running
+        for request in running:
+            request.error = error
+            self._finish(request)
+        self._fail_waiting([] if running else list(self._queue), error)
+        self.release(keep_learned=False)
+
+    def _enqueue(self, call: Call) -> None:
+        for request in call.waiting:
+            request.compile_seconds = -self._precompiler.clock
+        if call.waiting:
+            bisect.insort(self._queue, call, key=_VERSION)
+
+    def _reserve_pages(self) -> None:
+        for replica in self.replicas:
+            while not replica.reserve():
+                if not self._land():
+                    self._preempt(lambda request, last=replica.running[-1]: request is last)
+
+    def _preempt(self, chosen: Callable[..., bool]) -> None:
+        """Sends requests back to the queue, from where they prefill again."""
+        self._land()
+        for request in reversed(list(filter(chosen, self.running))):
+            self._unseat(request)
+            request.compile_seconds -= self._precompiler.clock
+            if not request.call.waiting:
+                bisect.insort_left(self._queue, request.call, key=_VERSION)
+            request.call.waiting.appendleft(request)
+        self.wake()
+
+    def _seat_waiting(self) -> None:
+        """A batch has one version of the weights, and the calls with the fewest rows go first."""
+        seats = self._sizes.rows * len(self.replicas)
+        calls = list(islice((call for call in self._queue if not call.paused), seats))
+        calls = [call for call in calls if call.version == calls[0].version]
+        if error := self._precompiler.require(self._programs_for(calls)):
+            self._fail_waiting(calls, error)
+            return self.wake()
+        if not calls or START not in self._programs.ready or ADMIT not in self._programs.ready:
+            return
+        if calls[0].version != self._version and not self.running:
+            self._version = calls[0].version
+            self.replicas = [Replica(self._sizes) for _ in self.replicas]  # No prefix still holds.
+        arrivals: list[list[Arrival]] = [[] for _ in self.replicas]
+        calls.sort(key=lambda call: (len(call.running), len(call.waiting)))
+        has_room = calls[0].version == self._version and all(self._seat(c, arrivals) for c in calls)
+        if any(arrivals):
+            self.runner.admit(self.running[0].call.weights, arrivals)
+        elif not has_room and any(call.paused for call in {r.call for r in self.running}):
+            self._preempt(lambda request: request.call.paused)
+
+    def _programs_for(self, calls: list[Call]) -> list[Key]:
+        """What these calls need in order to join. The rows that run go on meanwhile."""
+        if not calls:
+            return []
+        needs = _needs([*calls, *(request.call for request in self.running)])
+        rows = self._sizes.row_bucket(self._demand())
+        keys: list[Key] = [START, ADMIT]
+        if self.budget.room(self._programs.steps, needs) < rows:
+            unread = sum(len(r.tokens) for call in calls for r in islice(call.waiting, rows))
+            keys.append(self.budget.first_shape(Load(rows, 0, unread, 0, needs)))
+        return [*keys, *(self.budget.propose_shape() for call in calls if call.proposes)]
+
+    def _seat(self, call: Call, arrivals: list[list[Arrival]]) -> bool:
+        """Seats what it can of a call. Returns False if there is no room for any other."""
+        if call.proposes and self.budget.propose_shape() not in self._programs.ready:
+            return True
+        room = self.budget.room(self._programs.steps, _needs([call, *self._calls()]))
+        for request in list(islice(call.waiting, 4 * self._sizes.rows * len(self.replicas))):
+            index, replica = min(enumerate(self.replicas), key=lambda pair: len(pair[1].running))
+            # No more than the next step can read, so that later ones find their prefixes cached.
+            if len(replica.running) == self._sizes.rows or replica.unread >= self.budget.chunk:
+                return False
+            if len(replica.running) >= room:
+                break
+            if any(request.prompt_key in other.new_prompts for other in self.replicas):
                 continue
-            index, replica = min(enumerate(self._replicas), key=lambda x: len(x[1].running))
-            busy = sum(other.unread or 1 for other in replica.running) >= chunk
-            if busy or len(replica.running) == self._size:
-                break
-            if (page_copy := replica.admit(request)) is None:
-                break
-            self._waiting.remove(request)
-            self._runner.seat(index, request.seat, page_copy)
+            if (arrival := replica.admit(request)) is None:
+                return False
+            arrivals[index].append(arrival)
+            self.runner.set_settings(index, request.seat, request.sampling)
+            request.compile_seconds += self._precompiler.clock
+            request.charged_until = self._step_clock
+            call.running.add(request)
+            call.waiting.remove(request)
+        if not call.waiting:
+            self._queue.remove(call)
+        return True
 
-    def _prefill(self, drafting: bool) -> None:
-        unread = max(sum(r.unread for r in replica.running) for replica in self._replicas)
-        # Prompt chunks leave no arithmetic to spare, so only a fixed budget drafts beside them.
-        drafts = (self._planner.fixed_drafts or 0) if self._size > 1 else 0
-        shape = prefill_shape(self._size, unread, drafts)
-        self._run(Plan(shape, free_prices(shape), 1), drafting)
-
-    def _decode(self) -> None:
-        live = self._live()
-        size = self._size if self._waiting else min(self._planner.smallest_ready(live), self._size)
-        budget = self._planner.budget(size)
-        plan = budget.plan(live)
-        outcomes, seconds = self._run(plan, drafting=plan.shape.drafts > 0)
-        steps = int(outcomes[0].steps)
-        tokens = sum(int(outcome.verdicts.counts.sum()) for outcome in outcomes)
-        budget.record(plan, live, steps, tokens / len(self.running), seconds)
-        self._step_seconds = seconds / steps
-
-    def _run(self, plan: Plan, drafting: bool) -> tuple[list[Outcome], float]:
-        inputs = self._inputs(plan, drafting)
-        outcomes, seconds = self._runner.run(plan.shape, inputs)
-        for replica, (rows, _), outcome in zip(self._replicas, inputs, outcomes):
-            replica.hand_out(rows, outcome)
-        return outcomes, seconds
-
-    def _live(self) -> int:
-        return max(len(replica.running) for replica in self._replicas)
-
-    def _inputs(self, plan: Plan, drafting: bool) -> list[tuple[Rows, Controls]]:
-        shape, size = plan.shape, plan.shape.rows
-        steps = max(min(plan.max_steps, int(self._patience / self._step_seconds)), 1)
-        controls = Controls(plan.prices, np.int32(steps), np.bool_(drafting))
-        longest = max(replica.longest() for replica in self._replicas)
-        width = history_bucket(longest, self._limits.max_length)
-        # Stacked together, so that every replica gets the same shapes.
-        sampling = SamplingBatch.stack(
-            [
-                replica.running[row].sampling if row < len(replica.running) else None
-                for replica in self._replicas
-                for row in range(size)
-            ]
+    def _launch(self) -> _Flight | None:
+        if not (running := self.running):
+            return None
+        calls, weights, budget = self._calls(), running[0].call.weights, self.budget
+        load = Load(
+            rows=max(len(replica.running) for replica in self.replicas),
+            decoding=max(replica.decoding for replica in self.replicas),
+            unread=max(replica.unread for replica in self.replicas),
+            longest=max([len(request.tokens) for request in running]),
+            needs=_needs(calls),
         )
-        inputs = []
-        for start, replica in zip(count(step=size), self._replicas):
-            own = jax.tree.map(itemgetter(slice(start, start + size)), sampling)
-            reads = replica.reads(shape.tokens - shape.total_drafts)
-            inputs.append((replica.rows(reads, own, width), controls))
-        return inputs
+        proposing = None
+        if any(call.proposes for call in calls):
+            proposing = next((r for r in running if r.call.proposes and not r.unread), None)
+            if self._flight is not None:  # Or its drafts might be proposed twice.
+                return None
+        shape = budget.propose_shape() if proposing else budget.choose(self._programs.steps, load)
+        inputs = [self._programs.blank_rows(shape) for _ in self.replicas]
+        for rows in inputs:
+            rows.prices[:] = budget.prices(shape, load)
+        launched = [r.fill(rows, shape.reads, proposing) for r, rows in zip(self.replicas, inputs)]
+        started = time.perf_counter()
+        outputs = self.runner.launch(shape, weights, inputs)
+        now = time.perf_counter()
+        # Where a launch blocks, its time belongs to its own step and not to the one in flight.
+        self._mark = self._mark + (now - started) if self._flight else now
+        # A program's first step in a row may catch a drafter up, and compiling takes a CPU's cores.
+        is_typical = shape == self._last_shape and not (budget.on_cpu and self.compiling)
+        self._last_shape = shape
+        if not proposing:
+            expected = load._replace(rows=self._demand()) if load.unread else load
+            self._precompiler.expect(expected, max(call.limit for call in calls), weights)
+        has_logprobs = "logprobs" in load.needs.stages
+        return _Flight(shape, launched, outputs, now - started, has_logprobs, is_typical)
+
+    def _land(self) -> bool:
+        """Reads the step in flight, if there is one."""
+        if (flight := self._flight) is None:
+            return False
+        self._flight, outputs = None, flight.outputs
+        if flight.shape.kind != "propose" and not flight.has_logprobs:
+            outputs = replace(outputs[0], logprobs=(), top_ids=(), top_logprobs=()), outputs[1]
+        results = self.runner.fetch(outputs)
+        now = time.perf_counter()
+        seconds, self._mark = now - self._mark + flight.launch_seconds, now
+        self._step_clock += seconds
+        for replica, launched, result in zip(self.replicas, flight.rows, results):
+            for request in replica.hand_out(launched, result):
+                request.charge(self._step_clock)
+                if request.finish_reason or request.error or request.proposals:
+                    self._finish(request)
+                else:
+                    request.call.report(request)
+        if self.budget.adapts and flight.is_typical and flight.shape.kind == "decode":
+            counts = [verdict.counts[verdict.counts > 0] for verdict, _ in results]
+            if rows := max(map(len, counts)):
+                tokens = float(sum(map(sum, counts)) / sum(map(len, counts)))
+                self.once_agreed(partial(self.budget.record, flight.shape, rows, tokens), seconds)
+        return True
+
+    def _finish(self, request: Request) -> None:
+        self._unseat(request)
+        request.done = True
+        request.call.report(request)
+
+    def _unseat(self, request: Request) -> None:
+        next(replica for replica in self.replicas if request in replica.running).unseat(request)
+        request.charge(self._step_clock)
+        request.call.running.remove(request)
+
+    def _fail_waiting(self, calls: list[Call], error: BaseException) -> None:
+        for call in calls:
+            self._queue.remove(call)
+            while call.waiting:
+                request = call.waiting.popleft()
+                request.error, request.done = error, True
+                call.report(request)
+
+    def _calls(self) -> set[Call]:
+        return {request.call for replica in self.replicas for request in replica.running}
+
+    def _demand(self) -> int:
+        """The rows that one replica would run if it had seats for all."""
+        seats = self._sizes.rows * len(self.replicas)
+        waiting = sum(len(call.waiting) for call in islice(self._queue, seats))
+        return -(-min(len(self.running) + waiting, seats) // len(self.replicas))
+
+
+def _needs(calls: Any) -> SamplingNeeds:
+    return reduce(SamplingNeeds.union, {call.needs for call in calls}, SamplingNeeds())

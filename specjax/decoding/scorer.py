@@ -141,10 +141,13 @@ def score_prompts(
         padding = [(0, -len(array) % _HEAD_TOKENS)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, padding).reshape(-1, _HEAD_TOKENS, *array.shape[1:])
 
+    def score_block(block: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        if (stages := context.sampling.stages) is None:
+            return lax.cond(block[0].any(), score, skip, *block[1:])
+        return (score if candidates or "prompt logprobs" in stages else skip)(*block[1:])
+
     following = context.history.tokens[batch.rows, batch.slots + 1]
-    results = lax.map(
-        lambda block: lax.cond(block[0].any(), score, skip, *block[1:]),
-        (blocks(wanted), blocks(jnp.where(wanted[:, None], normed, 0)), blocks(following)),
-    )
+    hidden = jnp.where(wanted[:, None], normed, 0)
+    results = lax.map(score_block, (blocks(wanted), blocks(hidden), blocks(following)))
     logprobs, ids, top = (jnp.concatenate(result)[: len(wanted)] for result in results)
     return logprobs, jnp.where(wanted[:, None], ids, PAD), top

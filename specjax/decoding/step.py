@@ -1,119 +1,128 @@
-"""One step, as a pure function: propose, pack, score, verify, commit. And the loop around it."""
+"""One step, as a pure function: propose, pack, score, verify, commit."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.attention import RaggedBatch
+from specjax.attention import PagedCache, RaggedBatch
 from specjax.decoding.scorer import PackedBatch, TargetScorer, pack, score_prompts
-from specjax.decoding.selection import select_drafts
-from specjax.decoding.shapes import StepShape
-from specjax.drafters import DraftContext, SpeculativeProposer, TargetPass
+from specjax.decoding.sizes import Sizes, StepShape
+from specjax.drafters import DraftContext, Mixture, TargetPass
+from specjax.drafters.selection import select_drafts
 from specjax.hardware import AnyArray
 from specjax.models import Decoder
 from specjax.models.decoder import Cache
-from specjax.sampling import SamplingBatch, TokenHistory, Verdict, verify
+from specjax.sampling import Rule, SamplingBatch, TokenHistory, Verdict, verify
 from specjax.structures import SpeculativeProposals
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class State:
-    """All that stays on the device between calls. It is donated to each."""
+    """All that stays on the device and is donated to each step. A request's place is its seat."""
 
     cache: Cache
     drafter: Any
-
-
-@register_dataclass
-@dataclass(frozen=True)
-class Rows:
-    """The requests of a step, as the host describes them. Idle rows read nothing."""
-
     history: TokenHistory
-    sampling: SamplingBatch
-    page_table: Int[AnyArray, "B P"]
+    cached_lengths: Int[Array, " seats"]
+    ended: Bool[Array, " seats"]
+    """The host learns this a step late, so the device skips such rows itself."""
+
+
+class Rows(NamedTuple):
+    """What the host tells a step. Idle rows read nothing, and have seats of their own too."""
+
     seats: Int[AnyArray, " B"]
-    cached_lengths: Int[AnyArray, " B"]
     reads: Int[AnyArray, " B"]
     """How many of its tokens each row reads: a chunk of its prompt, or 1 if it decodes."""
     decoding: Bool[AnyArray, " B"]
-    room: Int[AnyArray, " B"]
-    """The greatest length from which the row's pages last for one more step."""
     wants_prompt_logprobs: Bool[AnyArray, " B"]
-
-
-@register_dataclass
-@dataclass(frozen=True)
-class Controls:
-    """Choices of the host that compile nothing."""
-
+    page_table: Int[AnyArray, "B P"]
     prices: Float[AnyArray, " total_drafts"]
-    max_steps: Int[AnyArray, ""]
-    drafting: Bool[AnyArray, ""]
 
 
-@register_dataclass
-@dataclass(frozen=True)
-class Outcome:
-    """The verdicts of `steps` steps along a first axis, and the scores of the prompt chunks."""
+class Arrivals(NamedTuple):
+    """Requests that take their seats. A long text has several entries, one for each block."""
 
-    steps: Int[AnyArray, ""]
-    verdicts: Verdict
-    prompt_logprobs: Float[AnyArray, "steps T"] | None
+    seats: Int[AnyArray, " n"]
+    """Out of range for padding."""
+    starts: Int[AnyArray, " n"]
+    lengths: Int[AnyArray, " n"]
+    prompt_lengths: Int[AnyArray, " n"]
+    cached_lengths: Int[AnyArray, " n"]
+    shared_pages: Int[AnyArray, " n"]
+    """The page in which a reused prefix ends, to be copied to the request's own."""
+    own_pages: Int[AnyArray, " n"]
+    tokens: Int[AnyArray, "n block"]
 
 
-def run_steps(
-    shape: StepShape,
-    verifier: str | None,
-    target: Decoder,
-    drafter: SpeculativeProposer | None,
-    state: State,
-    rows: Rows,
-    controls: Controls,
-    replica_axes: tuple[str, ...] = (),
-) -> tuple[State, Outcome]:
-    """Steps until a row ends or lacks room, or `controls.max_steps` are done."""
+def empty_state(
+    target: Decoder, drafter: Mixture | None, sizes: Sizes, attention: str | None
+) -> State:
+    zeros = jnp.zeros(sizes.rows, jnp.int32)
+    return State(
+        cache=target.init_cache(sizes.num_pages, sizes.page_size, attention),
+        drafter=drafter.init_state(sizes) if drafter else (),
+        history=TokenHistory(jnp.zeros((sizes.rows, sizes.max_length), jnp.int32), zeros, zeros),
+        cached_lengths=zeros,
+        ended=zeros == 0,
+    )
 
-    @jax.jit  # Traced once, for its shapes and for the loop.
-    def advance(*arguments: Any) -> Any:
-        return step(shape, verifier, *arguments)
 
-    def body(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        state, rows, done, records, _ = carry
-        state, rows, record = advance(target, drafter, state, rows, controls)
-        records = jax.tree.map(lambda kept, new: kept.at[done].set(new), records, record)
-        verdict, lengths = record[0], rows.history.lengths
-        blocked = verdict.stopped | ~verdict.finite | (lengths > rows.room)
-        pause = (rows.decoding & blocked).any() | (done + 1 >= controls.max_steps)
-        if replica_axes:
-            pause = lax.pmax(pause.astype(jnp.int32), replica_axes) > 0
-        return state, rows, done + 1, records, pause
+def is_paged(node: Any) -> bool:
+    return isinstance(node, PagedCache)
 
-    *_, record = jax.eval_shape(advance, target, drafter, state, rows, controls)
-    records = jax.tree.map(lambda x: jnp.zeros((shape.max_steps, *x.shape), x.dtype), record)
-    start = (state, rows, jnp.int32(0), records, jnp.bool_(False))
-    state, _, steps, records, _ = lax.while_loop(lambda carry: ~carry[-1], body, start)
-    return state, Outcome(steps, *records)
+
+def admit(drafter: Mixture | None, state: State, new: Arrivals) -> State:
+    """Writes the arrivals' text, and copies a page for each in every cache, drafters' included."""
+
+    def put(held: Array, values: Array) -> Array:
+        return held.at[new.seats].set(values, mode="drop")
+
+    cache, drafter_state = jax.tree.map(
+        lambda node: node.copy_pages(new.shared_pages, new.own_pages) if is_paged(node) else node,
+        (state.cache, state.drafter),
+        is_leaf=is_paged,
+    )
+    taken, old = put(jnp.zeros_like(state.ended), jnp.bool_(True)), state.history
+    places = new.seats[:, None], new.starts[:, None] + jnp.arange(new.tokens.shape[1])
+    return State(
+        cache=cache,
+        drafter=drafter.reset_rows(drafter_state, taken) if drafter else (),
+        history=TokenHistory(
+            old.tokens.at[places].set(new.tokens, mode="drop"),
+            put(old.lengths, new.lengths),
+            put(old.prompt_lengths, new.prompt_lengths),
+        ),
+        cached_lengths=put(state.cached_lengths, new.cached_lengths),
+        ended=state.ended & ~taken,
+    )
 
 
 def step(
     shape: StepShape,
-    verifier: str | None,
+    verifier: Rule | None,
     target: Decoder,
-    drafter: SpeculativeProposer | None,
+    drafter: Mixture | None,
     state: State,
+    settings: SamplingBatch,
     rows: Rows,
-    controls: Controls,
-) -> tuple[State, Rows, tuple[Verdict, Array | None]]:
-    """One pass of the target. Plain decoding is the step whose shape has no drafts."""
-    context = draft_context(shape, target, rows, controls)
-    proposed, drafter_state = None, state.drafter
+) -> tuple[State, Any]:
+    """One pass of the target. Gives a `Verdict`, and the logprobs of the prompt chunks.
+
+    Plain decoding is the step whose shape has no drafts. `settings` has a row for each seat, and
+    a last one for idle rows.
+    """
+    live = (rows.reads > 0) & ~state.ended[rows.seats]
+    rows = rows._replace(reads=rows.reads * live, decoding=rows.decoding & live)
+    sampling = settings.take(jnp.where(live, rows.seats, -1))
+    context = _context(shape, target, state, sampling, rows)
+    drafter, drafter_state, proposed = drafter and drafter.only(shape.members), state.drafter, None
     proposals = SpeculativeProposals(jnp.zeros((shape.rows, 0), jnp.int32), no_proposals=True)
     origins = proposals.proposal_token_ids
     if drafter is not None and shape.drafts:
@@ -121,37 +130,38 @@ def step(
             proposed, drafter_state = drafter.get_spec_proposals(
                 drafter_state, context, shape.drafts
             )
-            proposals, origins = select_drafts(proposed, context, controls.prices)
+            proposals, origins = select_drafts(proposed, context, rows.prices)
+    if shape.kind == "propose":  # These are greedy, and so drawn from no distribution.
+        return replace(state, drafter=drafter_state), replace(proposals, proposal_probs=None)
 
     with jax.named_scope("score"):
-        packed = pack(context, rows.reads, proposals, shape.tokens, shape.logits)
+        drafts = shape.total_drafts
+        packed = pack(context, rows.reads, proposals, shape.reads + drafts, shape.rows + drafts)
         scorer = TargetScorer(drafter.taps if drafter else ())
         scores, states = scorer.score_proposals(state.cache, context, proposals, packed)
         is_prompt = packed.batch.valid & ~rows.decoding[packed.batch.rows]
         prompt_logprobs = top_ids = top_logprobs = None
-        if shape.prefills:
+        if shape.kind == "prefill":
             candidates = drafter.prompt_candidates if drafter else 0
-            for_drafter = controls.drafting & (candidates > 0)
-            wanted = is_prompt & (rows.wants_prompt_logprobs[packed.batch.rows] | for_drafter)
+            wanted = is_prompt & (rows.wants_prompt_logprobs[packed.batch.rows] | (candidates > 0))
             prompt_logprobs, top_ids, top_logprobs = score_prompts(
                 context, packed.batch, states.normed, wanted, candidates
             )
-            prompt_logprobs = prompt_logprobs[jnp.flatnonzero(is_prompt, size=shape.tokens)]
+            prompt_logprobs = prompt_logprobs[jnp.flatnonzero(is_prompt, size=shape.reads)]
 
     with jax.named_scope("verify"):
         active = packed.scored[packed.metadata.root_logits_indices()]
-        verdict = verify(
-            proposals, scores, rows.sampling, rows.history, active=active, rule=verifier
-        )
+        verdict = verify(proposals, scores, sampling, context.history, active=active, rule=verifier)
 
     with jax.named_scope("commit"):
         cache = states.cache
         if proposals.parents is not None:
-            cache = _move_path_into_line(cache, rows, verdict)
-        after = _append(rows, verdict)
+            cache = _move_path_into_line(cache, context, verdict)
+        state = _append(replace(state, cache=cache), context, rows, verdict)
         if drafter is not None:
+            after = _context(shape, target, state, sampling, rows)
             verified, accepted = _fates(proposals, origins, verdict)
-            kept, kept_batch = _kept_tokens(packed, rows, after, verdict)
+            kept, kept_batch = _kept_tokens(packed, rows, context, after, verdict)
             seen = TargetPass(
                 batch=packed.batch,
                 token_ids=packed.token_ids,
@@ -167,54 +177,60 @@ def step(
                 accepted=accepted,
                 kept=kept,
                 kept_batch=kept_batch,
-                drafting=controls.drafting,
+                drafting=np.bool_(bool(shape.members)),
             )
             context = replace(context, history=after.history, cached_lengths=after.cached_lengths)
-            drafter_state = drafter.observe(drafter_state, context, seen)
-    return State(cache, drafter_state), after, (verdict, prompt_logprobs)
+            state = replace(state, drafter=drafter.observe(drafter_state, context, seen))
+    return state, (verdict, prompt_logprobs)
 
 
-def draft_context(
-    shape: StepShape, target: Decoder, rows: Rows, controls: Controls
+def _context(
+    shape: StepShape, target: Decoder, state: State, sampling: SamplingBatch, rows: Rows
 ) -> DraftContext:
-    max_depth = rows.sampling.max_lengths - rows.history.lengths - 1
-    affordable = jnp.minimum((controls.prices < 1).sum(), shape.drafts)
-    max_drafts = jnp.where(rows.decoding & (max_depth > 0), affordable, 0)
+    """The step's rows, out of all the seats. An idle row has one token and nothing cached."""
+
+    def of_rows(by_seat: Array, idle: int) -> Array:
+        return jnp.where(rows.reads > 0, by_seat[rows.seats], idle)
+
+    held = state.history
+    tokens = held.tokens[rows.seats, : shape.width]
+    history = TokenHistory(tokens, of_rows(held.lengths, 1), of_rows(held.prompt_lengths, 1))
+    max_depth = jnp.maximum(sampling.max_lengths - history.lengths - 1, 0)
+    affordable = jnp.minimum((rows.prices < 1).sum(), shape.drafts)
     return DraftContext(
         target=target,
-        history=rows.history,
-        sampling=rows.sampling,
+        history=history,
+        sampling=sampling,
         page_table=rows.page_table,
         seats=rows.seats,
-        cached_lengths=rows.cached_lengths,
-        max_drafts=max_drafts,
-        max_depth=jnp.maximum(max_depth, 0),
-        prices=controls.prices,
+        cached_lengths=of_rows(state.cached_lengths, 0),
+        max_drafts=jnp.where(rows.decoding & (max_depth > 0), affordable, 0),
+        max_depth=max_depth,
+        prices=rows.prices,
     )
 
 
-def _move_path_into_line(cache: Cache, rows: Rows, verdict: Verdict) -> Cache:
+def _move_path_into_line(cache: Cache, context: DraftContext, verdict: Verdict) -> Cache:
     """Copies the accepted drafts' keys and values to the slots of their positions."""
-    roots = rows.history.lengths[:, None] - 1
+    roots = context.history.lengths[:, None] - 1
     depths = jnp.arange(1, verdict.slots.shape[1])
     targets = roots + depths
     sources = jnp.where(depths < verdict.counts[:, None], roots + verdict.slots[:, 1:], targets)
-    return tuple(layer.move(rows.page_table, sources, targets) for layer in cache)
+    return tuple(layer.move(context.page_table, sources, targets) for layer in cache)
 
 
-def _append(rows: Rows, verdict: Verdict) -> Rows:
-    history, new = rows.history, verdict.token_ids
-    offsets = jnp.arange(new.shape[1])
-    places = jnp.where(
-        offsets < verdict.counts[:, None],
-        history.lengths[:, None] + offsets,
-        history.tokens.shape[1],
-    )
-    tokens = history.tokens.at[jnp.arange(len(new))[:, None], places].set(new, mode="drop")
+def _append(state: State, context: DraftContext, rows: Rows, verdict: Verdict) -> State:
+    held, seats, lengths = state.history, rows.seats, context.history.lengths
+    offsets, nowhere = jnp.arange(verdict.token_ids.shape[1]), held.tokens.shape[1]
+    places = jnp.where(offsets < verdict.counts[:, None], lengths[:, None] + offsets, nowhere)
+    tokens = held.tokens.at[seats[:, None], places].set(verdict.token_ids, mode="drop")
+    full = (verdict.counts > 0) & (lengths + verdict.counts >= context.sampling.max_lengths)
+    read = rows.reads + jnp.maximum(verdict.counts - 1, 0)
     return replace(
-        rows,
-        history=replace(history, tokens=tokens, lengths=history.lengths + verdict.counts),
-        cached_lengths=rows.cached_lengths + rows.reads + jnp.maximum(verdict.counts - 1, 0),
+        state,
+        history=replace(held, tokens=tokens, lengths=held.lengths.at[seats].add(verdict.counts)),
+        cached_lengths=state.cached_lengths.at[seats].add(read),
+        ended=state.ended.at[seats].max(verdict.stopped | ~verdict.finite | full),
     )
 
 
@@ -229,14 +245,13 @@ def _fates(
 
 
 def _kept_tokens(
-    packed: PackedBatch, before: Rows, after: Rows, verdict: Verdict
+    packed: PackedBatch, rows: Rows, before: DraftContext, after: DraftContext, verdict: Verdict
 ) -> tuple[Int[Array, " T"], RaggedBatch]:
     """The flat indices of the tokens that now are in the cache for good, and their layout."""
     start = before.cached_lengths
     batch = RaggedBatch.causal(
-        after.cached_lengths - start, start, before.page_table, len(packed.token_ids)
+        after.cached_lengths - start, start, rows.page_table, len(packed.token_ids)
     )
-    rows = batch.rows
-    offsets = batch.slots - start[rows]
-    offsets = jnp.where(before.decoding[rows], verdict.slots[rows, offsets], offsets)
-    return jnp.where(batch.valid, packed.batch.row_starts[rows] + offsets, 0), batch
+    offsets = batch.slots - start[batch.rows]
+    offsets = jnp.where(rows.decoding[batch.rows], verdict.slots[batch.rows, offsets], offsets)
+    return jnp.where(batch.valid, packed.batch.row_starts[batch.rows] + offsets, 0), batch

@@ -10,6 +10,7 @@ from specjax.drafters.interface import (
 )
 from specjax.drafters.loading import Drafter, as_proposer, load_drafter
 from specjax.drafters.lookup import LookupDrafter
+from specjax.drafters.mixture import Members, Mixture
 
 __all__ = [
     "DraftContext",
@@ -17,6 +18,8 @@ __all__ = [
     "Drafter",
     "DrafterOptions",
     "LookupDrafter",
+    "Members",
+    "Mixture",
     "SpeculativeProposer",
     "StateSizes",
     "TargetPass",

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
@@ -27,7 +26,7 @@ from specjax.drafters.trees import (
     drafter_quantization,
     pass_cost,
 )
-from specjax.hardware import hardware
+from specjax.hardware import hardware, repeat
 from specjax.models import Decoder
 from specjax.structures import SpeculativeProposals
 
@@ -92,10 +91,10 @@ class DraftModel(SpeculativeProposer):
     ) -> DraftModelState:
         kept = jnp.diff(seen.kept_batch.row_starts)
         state = _start_requests(state, context, context.cached_lengths - kept, kept > 0)
-        if seen.prompt_top_ids is not None:
+        if seen.prompt_top_ids is not None and seen.drafting:
             model = self.model or context.target
             prompting = (kept > 0) & seen.is_prompt[seen.batch.row_starts[:-1]]
-            wanted = prompting & seen.drafting & (context.history.lengths <= _limit(model))
+            wanted = prompting & (context.history.lengths <= _limit(model))
             until = jnp.where(wanted, context.cached_lengths, 0)
             state, _ = _catch_up(model, state, context, until, len(seen.token_ids))
         return _mark_whole_pages(state, context, kept > 0)
@@ -110,6 +109,7 @@ class DraftModel(SpeculativeProposer):
         state = _start_requests(state, context, context.cached_lengths, drafts)
         until = jnp.where(drafts, lengths, 0)
         state, roots = _catch_up(model, state, context, until, _catch_up_size(len(lengths), budget))
+        context = context.up_to(_limit(model) + 1, ready=state.read[context.seats] == lengths)
 
         def prediction(logits: Float[Array, "B W V"]) -> Prediction:
             return Prediction(logits, confidence=None if self.model else jnp.ones(logits.shape[:2]))
@@ -183,7 +183,7 @@ def _limit(model: Decoder) -> int:
 
 def _catch_up_size(rows: int, budget: int) -> int:
     """Tokens per pass: what a step commits as a rule. A CPU gains nothing from more at a time."""
-    return max(rows * min(budget + 1, 8), 16 if hardware() == "cpu" else 64)
+    return max(rows * min(budget + 1, 8), 16 if hardware() == "cpu" else 128)
 
 
 def _forward(
@@ -197,7 +197,10 @@ def _forward(
 def _catch_up(
     model: Decoder, state: DraftModelState, context: DraftContext, until: Array, size: int
 ) -> tuple[DraftModelState, Float[Array, "B H"]]:
-    """Reads each row up to length `until`, and gives the state at the last token read."""
+    """Reads each row up to length `until`, and gives the state at the last token read.
+
+    An accelerator makes one pass, so a row that lags far takes several steps to catch up.
+    """
 
     def read_more(carry: tuple[Cache, Array, Array]) -> tuple[Cache, Array, Array]:
         cache, read, last = carry
@@ -213,8 +216,8 @@ def _catch_up(
     # The last token is read even if the cache holds it, for its state.
     read = jnp.where(wanted, jnp.minimum(before, until - 1), 0)
     last = jnp.zeros((len(until), model.config.hidden_size), model.dtype)
-    cache, read, last = lax.while_loop(
-        lambda carry: (carry[1] < until).any(), read_more, (state.cache, read, last)
+    cache, read, last = repeat(
+        lambda carry: (carry[1] < until).any(), read_more, (state.cache, read, last), count=1
     )
     read = state.read.at[context.seats].set(jnp.where(wanted, read, before))
     return replace(state, cache=cache, read=read), last

@@ -11,6 +11,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.interface import DraftContext
+from specjax.hardware import repeat
 from specjax.sampling import top_candidates
 from specjax.structures import PAD, SpeculativeProposals
 
@@ -56,7 +57,7 @@ class Growth:
     size: int
     width: int
     rounds: int
-    """The root's included."""
+    """The root's included. A CPU stops sooner where no more pay; other devices run them all."""
     price: float = 0.0
     """The tokens a row must expect from another round. At 0 any round that may help is run."""
     fill: bool = False
@@ -97,15 +98,15 @@ def grow(
     expand: Expand,
     carry: Any = None,
     *,
-    inherited: Any = None,
+    spine: Frontier | None = None,
     first: Children | None = None,
 ) -> tuple[SpeculativeProposals, Any]:
     """The most valuable nodes that `expand(carry, frontier)` finds, and the last carry.
 
-    Each round expands the best nodes that have no children yet, whatever their depth. Give either
-    the root's children as `first` (with `W` = 1), or what the root inherits (`[B, ...]`).
+    Each round expands the best nodes that have no children yet, whatever their depth, as in EAGLE-2
+    (Li et al., 2024). Give either the root's children as `first` (with `W` = 1), or a `spine`.
     """
-    root = _root(context, 1 if first else growth.width, inherited)
+    root = spine or spine_of(context, jnp.zeros((len(context.seats), 0), jnp.int32))
 
     def one_round(state: tuple[_Tree, Any]) -> tuple[_Tree, Any]:
         tree, carry = state
@@ -121,8 +122,8 @@ def grow(
         for level in range(first is not None, growth.rounds):
             tree = replace(tree, frontier=replace(tree.frontier, round=level))
             tree, carry = one_round((tree, carry))
-    elif first is None or growth.rounds > 1:
-        tree, carry = lax.while_loop(lambda state: state[0].worth_growing, one_round, (tree, carry))
+    elif rounds := growth.rounds - (first is not None):
+        tree, carry = repeat(lambda state: state[0].worth_growing, one_round, (tree, carry), rounds)
     return _proposals(tree.nodes), carry
 
 
@@ -131,18 +132,20 @@ def take_nodes(arrays: Any, index: Int[Array, "B n"]) -> Any:
     return jax.tree.map(lambda array: jax.vmap(lambda row, at: row[at])(array, index), arrays)
 
 
-def _root(context: DraftContext, width: int, inherited: Any) -> Frontier:
+def spine_of(
+    context: DraftContext, token_ids: Int[Array, "B W-1"], inherited: Any = None
+) -> Frontier:
+    """The root and a guess at the best path after it, padded with -1, as a first frontier.
+
+    The first round expands the whole path, so a few rounds can grow a deep tree.
+    """
     history = context.history
-    zeros = jnp.zeros((len(history.lengths), width), jnp.int32)
-    drafts = (context.max_drafts > 0) & (context.max_depth > 0)
-    return Frontier(
-        round=jnp.int32(0),
-        token_ids=take_nodes(history.tokens, zeros + history.lengths[:, None] - 1),
-        depths=zeros,
-        valid=drafts[:, None] & (jnp.arange(width) == 0),
-        parents=zeros,
-        inherited=jax.tree.map(lambda array: jnp.repeat(array[:, None], width, 1), inherited),
-    )
+    roots = take_nodes(history.tokens, history.lengths[:, None] - 1)
+    token_ids = jnp.concatenate([roots, token_ids], axis=1)
+    depths = jnp.broadcast_to(jnp.arange(token_ids.shape[1], dtype=jnp.int32), token_ids.shape)
+    room = jnp.minimum(context.max_drafts, context.max_depth)[:, None]
+    valid = (token_ids >= 0) & (depths < room)
+    return Frontier(jnp.int32(0), token_ids, depths, valid, jnp.maximum(depths - 1, 0), inherited)
 
 
 def _seed(root: Frontier, like: Children, growth: Growth) -> _Tree:
@@ -189,16 +192,29 @@ def _offspring(tree: _Tree, children: Children, first_place: Any) -> _Nodes:
     frontier, (rows, width, _) = tree.frontier, children.token_ids.shape
     chances = jnp.where(children.token_ids >= 0, children.chances, 0)
     chances /= jnp.maximum(chances.sum(-1, keepdims=True), 1)
-    real = frontier.valid[..., None] & (children.token_ids >= 0)
+    # In the first round each node follows the one before it, whose children give it its value.
+    on_spine = frontier.valid & (frontier.round == 0)
+    following = jnp.where(on_spine, frontier.token_ids, PAD)[:, 1:]
+    following = jnp.pad(following, ((0, 0), (0, 1)), constant_values=PAD)[..., None]
+    links = (children.token_ids == following) & (following >= 0)
+    values = jnp.where(on_spine, _products_before((links * chances).sum(-1)), tree.frontier_values)
+    valid = frontier.valid & (~on_spine | (_products_before(links.any(-1)) > 0))
+    real = valid[..., None] & (children.token_ids >= 0)
+    places = jnp.arange(width, dtype=jnp.int32)[:, None]
     nodes = _Nodes(
         token_ids=children.token_ids,
-        values=jnp.where(real, tree.frontier_values[..., None] * chances, _EMPTY),
+        values=jnp.where(real, values[..., None] * chances, _EMPTY),
         depths=frontier.depths[..., None] + 1,
-        parents=first_place + jnp.arange(width)[:, None],
-        places=jnp.int32(-1),
+        parents=first_place + places,
+        places=jnp.where(links, places + 1, -1),
         notes=children.notes,
     )
     return jax.tree.map(lambda x: jnp.broadcast_to(x, real.shape).reshape(rows, -1), nodes)
+
+
+def _products_before(factors: Array) -> Array:
+    earlier = jnp.tri(factors.shape[1], k=-1, dtype=bool)
+    return jnp.where(earlier, factors[:, None], 1.0).prod(-1)
 
 
 def _keep_best(old: _Nodes, new: _Nodes) -> _Nodes:
@@ -212,7 +228,7 @@ def _bar(nodes: _Nodes, room: Int[Array, "B 1"], prices: Array | None) -> Float[
     """The value that a new node must beat to be verified; negative while there is free room."""
     ranks, bars = jnp.arange(nodes.values.shape[1]), nodes.values
     if prices is not None:
-        # As if the rows that draft had like trees, and so took the batch's ranks in turns.
+        # Prices go by rank in the batch. Among n similar trees, a row's r-th node ranks r * n.
         bars = jnp.maximum(bars, prices.at[ranks * (room > 0).sum()].get(mode="clip"))
     return jnp.where(ranks < room, bars, 1).min(-1, keepdims=True)
 

@@ -104,8 +104,8 @@ class TargetPass:
     kept: Int[Array, " T"]
     """The flat indices of the tokens that stay: prompt chunks, roots and accepted drafts."""
     kept_batch: RaggedBatch
-    drafting: Bool[Array, ""]
-    """False while speculation is switched off: do only what is nearly free."""
+    drafting: np.bool_
+    """False while this drafter is switched off: do only what is nearly free. Known when tracing."""
 
 
 class SpeculativeProposer:
@@ -125,7 +125,7 @@ class SpeculativeProposer:
     lookahead: int = 1
     """How many of the tokens after a cache slot its content depends on."""
     cost: float = 0.0
-    """How many accepted tokens a call must add to pay for its time. See `trees.pass_cost`."""
+    """Roughly the tokens that a call's time is worth. Above 0, a list also runs without it."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         _register(cls)  # Not before now, so that a class decorator may do it instead.

@@ -1,6 +1,7 @@
 """The drafter without weights: copies from the request's own text, and recycles predictions."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.drafters.calibration import Guesses
-from specjax.drafters.candidates import pool
-from specjax.drafters.growth import Children, Frontier, grow, take_nodes
+from specjax.drafters.candidates import pool, weight_of
+from specjax.drafters.growth import Children, Frontier, grow, spine_of, take_nodes
 from specjax.drafters.interface import (
     DraftContext,
     DrafterOptions,
@@ -25,12 +26,8 @@ from specjax.structures import PAD, SpeculativeProposals
 
 REACH = 10
 """The longest n-gram that is matched."""
-ROUND_PRICE = 0.01
-"""The tokens that a round of look-ups must promise."""
 _NO_TOKEN = -2  # Before the text's start. It must not match padding.
 _CHILDREN = 14
-# Even a rejected draft fills the tables, which is worth about this many tokens later on.
-_LESSON = 0.02
 
 # How much each source of candidates counts, fitted to SmolLM2-1.7B's answers to training prompts.
 _TABLE_WEIGHTS = np.array([9, 7, 19, 100, 1.5, 3.7], np.float32)
@@ -57,7 +54,7 @@ class LookupDrafter(SpeculativeProposer):
     def bind(self, target: Decoder, options: DrafterOptions) -> "LookupDrafter":
         vocab_size = target.config.vocab_size
         return self.replace(
-            shape=self.shape.bind(options, ROUND_PRICE),
+            shape=self.shape.bind(options),
             chains=options.chains,
             vocab_size=vocab_size,
             prompt_candidates=min(CANDIDATES, vocab_size),
@@ -70,18 +67,14 @@ class LookupDrafter(SpeculativeProposer):
         self, state: RecyclingTables, context: DraftContext, budget: int
     ) -> tuple[SpeculativeProposals, RecyclingTables]:
         def expand(_: None, frontier: Frontier) -> tuple[Children, None]:
-            return self.children(state, context, frontier), None
+            return self._children(state, context, frontier), None
 
-        growth, inherited = self.shape.cheap_growth(budget), before_root(context.history)
-        if context.prices is not None:
-            context = replace(context, prices=context.prices - _LESSON)
-        proposals, _ = grow(self.shape.limit(context), growth, expand, inherited=inherited)
-        parents = None if self.shape.top_k == 1 else proposals.parents
-        assert proposals.values is not None
-        values = jnp.where(proposals.valid(), jnp.minimum(proposals.values + _LESSON, 1), 0)
-        return replace(proposals, parents=parents, values=values), state
+        growth, context = self.shape.spine_growth(budget), self.shape.limit(context)
+        spine = spine_of(context, *_likely_path(state, context.history, growth.width - 1))
+        proposals, _ = grow(context, growth, expand, spine=spine)
+        return replace(proposals, parents=None) if self.shape.top_k == 1 else proposals, state
 
-    def children(
+    def _children(
         self, tables: RecyclingTables, context: DraftContext, frontier: Frontier
     ) -> Children:
         """The candidates after any nodes, each of which inherits its parent's suffix."""
@@ -109,10 +102,35 @@ class LookupDrafter(SpeculativeProposer):
         return _learn(state, context.history, seen)
 
 
-def before_root(history: TokenHistory) -> Suffixes:
-    """The suffix that ends just before each row's root."""
-    positions = history.lengths[:, None] - 2 - jnp.arange(REACH)
-    return jnp.where(positions >= 0, take_nodes(history.tokens, positions), _NO_TOKEN)
+def _likely_path(
+    tables: RecyclingTables, history: TokenHistory, depth: int
+) -> tuple[Int[Array, "B depth"], Suffixes]:
+    """A quick guess at the next tokens, and the suffix before the root and before each of them.
+
+    It follows whichever is surest: a table, or the root's longest match while that still agrees.
+    """
+    lengths = history.lengths[:, None]
+    positions = lengths - 1 - jnp.arange(REACH + 1)
+    text = jnp.where(positions >= 0, take_nodes(history.tokens, positions), _NO_TOKEN)
+    matched, start = longest_match(history, text[:, None, :-1])
+    # A match that runs into the text's end repeats with that period.
+    copies = take_nodes(history.tokens, start + jnp.arange(depth) % (lengths - start))
+
+    def extend(carry: tuple[Array, Array], copied: Array) -> tuple[Any, Array]:
+        suffix, matched = carry
+        ids, probs = tables.read(suffix)
+        ids = jnp.concatenate([copied[:, None], ids[..., 0]], axis=1)
+        match_weight = jnp.asarray(_MATCH_WEIGHTS)[jnp.minimum(matched, REACH)]
+        weights = jnp.concatenate([match_weight, probs[..., 0] * _TABLE_WEIGHTS], axis=1)
+        totals = weight_of(ids, ids, weights)
+        best = totals.max(-1, keepdims=True)
+        token = jnp.where((totals == best) & (best > 0), ids, PAD).max(-1, keepdims=True)
+        matched = jnp.where((matched > 0) & (token == copied[:, None]), matched + 1, 0)
+        return (jnp.concatenate([token, suffix[:, :-1]], axis=1), matched), token[:, 0]
+
+    path = jax.lax.scan(extend, (text[:, :-1], matched), copies.T)[1].T
+    windows = depth + 1 - np.arange(depth + 1)[:, None] + np.arange(REACH)
+    return path, jnp.concatenate([path[:, ::-1], text], axis=1)[:, windows]
 
 
 def longest_match(

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int, UInt32
 
 from specjax.drafters.calibration import Calibration, Guesses
 from specjax.drafters.interface import (
@@ -19,17 +18,13 @@ from specjax.drafters.interface import (
     StateSizes,
     TargetPass,
 )
-from specjax.drafters.lookup import ROUND_PRICE, LookupDrafter
-from specjax.drafters.merging import FinishedTree, Source, merge
+from specjax.drafters.merging import merge
 from specjax.drafters.records import Record, calibrated_values, checked
-from specjax.drafters.trees import TreeShape
 from specjax.models import Decoder
-from specjax.structures import SpeculativeProposals
+from specjax.structures import PAD, SpeculativeProposals
 
-_BENEFIT_OF_DOUBT = 2.0  # Tokens a step above its cost that a member is assumed to earn at first.
-_EARNINGS_RATE = 0.1
-_PROBE_RATE = 0.4  # Probes are rare, so each one counts for more.
-_PROBE_STEPS = 32
+Members = tuple[int, ...]
+"""Indices into a mixture's members."""
 
 
 @register_dataclass
@@ -37,36 +32,27 @@ _PROBE_STEPS = 32
 class MixtureState:
     members: tuple[Any, ...]
     calibrations: tuple[Calibration, ...]
-    agreement: Calibration
-    """Of the merged tree."""
-    earnings: Float[Array, " members"]
-    """Recent tokens per step that no cheaper member would have supplied."""
-    steps: Int[Array, ""]
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class _Notes:
     lengths: Int[Array, " B"]
-    proposals: tuple[SpeculativeProposals | None, ...]
-    records: tuple[Record | None, ...]
-    merged: Record | None = None
-    owners: Int[Array, "B K"] | None = None
+    proposals: dict[int, SpeculativeProposals]
+    records: dict[int, Record]
+    merged_names: UInt32[Array, "B K"] | None
 
 
 class Mixture(SpeculativeProposer):
     """Gives its members' nodes the values that their record supports, and merges their trees.
 
-    A lone member keeps its drafts, their order and their `proposal_probs`.
+    A member that drafts alone keeps its drafts, their order and their `proposal_probs`.
     """
 
-    shape = TreeShape()
-    """Of the merged tree."""
-
-    def __init__(self, members: Sequence[SpeculativeProposer]) -> None:
-        # The cheapest member that proposes a node gets the credit for it.
-        self.members = tuple(sorted(members, key=lambda member: member.cost))
-        self.taps = tuple(dict.fromkeys(tap for member in self.members for tap in member.taps))
+    def __init__(self, members: Sequence[SpeculativeProposer], chains: bool = False) -> None:
+        self.members, self.chains = tuple(members), chains
+        self.enabled: Members = tuple(range(len(members)))
+        self.taps = tuple(dict.fromkeys(tap for member in members for tap in member.taps))
         self.prompt_candidates = max(member.prompt_candidates for member in members)
         self.lookahead = max(member.lookahead for member in members)
         limits = [member.max_drafts or 0 for member in members]
@@ -76,25 +62,27 @@ class Mixture(SpeculativeProposer):
         members = [member.bind(target, options) for member in self.members]
         for member, bound in zip(self.members, members):
             _check_member(type(member).__name__, bound, target)
-        if any(member.cost for member in members):
-            # Beside a neural drafter these gain nothing, and they take the head over all prompts.
-            members = [
-                member.replace(prompt_candidates=0) if isinstance(member, LookupDrafter) else member
-                for member in members
-            ]
-        return Mixture(members).replace(shape=self.shape.bind(options, ROUND_PRICE))
+        return Mixture(members, options.chains)
+
+    def line_ups(self) -> list[Members]:
+        """The sets of members worth timing: all, all but one with a cost, and those without any."""
+        everyone = range(len(self.members))
+        costly = [index for index in everyone if self.members[index].cost]
+        left_out = [[], *([index] for index in costly), costly]
+        line_ups = (tuple(index for index in everyone if index not in out) for out in left_out)
+        return [line_up for line_up in dict.fromkeys(line_ups) if line_up]
+
+    def only(self, enabled: Members) -> "Mixture":
+        """With the other members switched off. Their proposing is not even compiled."""
+        candidates = max((self.members[index].prompt_candidates for index in enabled), default=0)
+        return self.replace(enabled=enabled, prompt_candidates=candidates)
 
     def scratch_slots(self, budget: int) -> int:
         return max(member.scratch_slots(_share(member, budget)) for member in self.members)
 
     def init_state(self, sizes: StateSizes) -> MixtureState:
-        return MixtureState(
-            members=tuple(member.init_state(sizes) for member in self.members),
-            calibrations=tuple(Calibration.create() for _ in self.members),
-            agreement=Calibration.create(),
-            earnings=jnp.asarray(self._costs + _BENEFIT_OF_DOUBT),
-            steps=jnp.int32(0),
-        )
+        states = tuple(member.init_state(sizes) for member in self.members)
+        return MixtureState(states, tuple(Calibration.create() for _ in self.members))
 
     def reset_rows(self, state: MixtureState, rows: Bool[Array, " seats"]) -> MixtureState:
         pairs = zip(self.members, state.members)
@@ -103,133 +91,68 @@ class Mixture(SpeculativeProposer):
     def get_spec_proposals(
         self, state: MixtureState, context: DraftContext, budget: int
     ) -> tuple[SpeculativeProposals, MixtureState]:
-        if len(self.members) > 1:
-            return self._propose_together(state, context, budget)
-        [calibration] = state.calibrations
-        proposals, own = self._ask(0, state, context, budget)
-        record, state = Record.of(proposals, context), replace(state, members=(own,))
-        notes = _Notes(context.history.lengths, (proposals,), (record,))
-        if self.shape.top_k == 1 and proposals.parents is not None:
-            tree = FinishedTree.of(record, replace(context, calibration=calibration))
-            return self._merge(state, context, budget, [tree], notes), state
-        if not isinstance(proposals.notes, Guesses):
-            proposals = replace(proposals, values=calibrated_values(proposals, record, calibration))
-        return replace(proposals, notes=notes), state
+        together = len(self.enabled) > 1
+        if together and not self.chains:  # A tree is verified by matching, under the shared noise.
+            shared = jnp.ones_like(context.sampling.shared_noise)
+            context = replace(context, sampling=replace(context.sampling, shared_noise=shared))
+        states, proposed, records, values = list(state.members), {}, {}, []
+        for index in self.enabled:
+            member, calibration = self.members[index], state.calibrations[index]
+            own = replace(context, calibration=calibration)
+            answer = member.get_spec_proposals(states[index], own, _share(member, budget))
+            proposals, states[index] = checked(answer, type(member).__name__, context, budget)
+            proposed[index], records[index] = proposals, Record.of(proposals, context)
+            calibrated = isinstance(proposals.notes, Guesses)
+            values.append(
+                proposals.values
+                if calibrated
+                else calibrated_values(proposals, records[index], calibration)
+            )
+        proposals, names = replace(proposals, values=values[0]), None
+        if together or (self.chains and proposals.parents is not None):
+            proposals, names = merge(list(records.values()), values, budget, self.chains)
+        notes = _Notes(context.history.lengths, proposed, records, names)
+        return replace(proposals, notes=notes), replace(state, members=tuple(states))
 
     def observe(self, state: MixtureState, context: DraftContext, seen: TargetPass) -> MixtureState:
-        notes = seen.proposals.notes if seen.proposals else None
         members = tuple(
-            member.observe(own, context, self._view(index, seen, notes))
+            member.observe(own, context, self._view(index, seen))
             for index, (member, own) in enumerate(zip(self.members, state.members))
         )
-        state = replace(state, members=members)
-        return state if notes is None else self._learn(state, context, seen, notes)
+        calibrations = list(state.calibrations)
+        if seen.proposals is not None:
+            notes = seen.proposals.notes
+            for index, record in notes.records.items():
+                tried, hit = record.judge(notes.lengths, context.history)
+                if seen.proposals.proposal_probs is not None:
+                    # A ratio rule accepts more drafts than would match an independent sample.
+                    tried &= seen.verified | context.sampling.shared_noise[:, None]
+                calibrations[index] = calibrations[index].learn(record.guesses, tried, hit)
+        return MixtureState(members, tuple(calibrations))
 
-    @property
-    def _costs(self) -> np.ndarray:
-        return np.array([member.cost for member in self.members], np.float32)
-
-    def _asked(self, state: MixtureState) -> Bool[Array, " members"]:
-        """Those that earn their cost, the cheapest in any case, and now and then all."""
-        cheapest = np.arange(len(self.members)) == 0
-        return (state.earnings >= self._costs) | cheapest | (state.steps % _PROBE_STEPS == 0)
-
-    def _ask(self, index: int, state: MixtureState, context: DraftContext, budget: int) -> Any:
-        member = self.members[index]
-        context = replace(context, calibration=state.calibrations[index])
-        share = _share(member, budget)
-        proposed = member.get_spec_proposals(state.members[index], context, share)
-        return checked(proposed, type(member).__name__, context, budget)
-
-    def _propose_together(
-        self, state: MixtureState, context: DraftContext, budget: int
-    ) -> tuple[SpeculativeProposals, MixtureState]:
-        sampling, asked = context.sampling, self._asked(state)
-        if self.shape.top_k != 1:  # A tree is verified by matching, under the shared noise.
-            sampling = replace(sampling, shared_noise=jnp.ones_like(sampling.shared_noise))
-        answers: list[tuple[Source, Any, Any, Any]] = []
-        for index, (member, own) in enumerate(zip(self.members, state.members)):
-            max_drafts = jnp.where(asked[index], context.max_drafts, 0)
-            theirs = replace(context, sampling=sampling, max_drafts=max_drafts)
-            if isinstance(member, LookupDrafter) and member.shape.depth is None:
-                answers.append((partial(member.children, own, theirs), own, None, None))
-                continue
-            proposals, own = self._ask(index, state, theirs, budget)
-            record = Record.of(proposals, theirs)
-            tree = FinishedTree.of(record, replace(theirs, calibration=state.calibrations[index]))
-            answers.append((tree, own, proposals, record))
-        sources, states, proposed, records = zip(*answers)
-        notes = _Notes(context.history.lengths, proposed, records)
-        return self._merge(state, context, budget, sources, notes), replace(state, members=states)
-
-    def _merge(
-        self,
-        state: MixtureState,
-        context: DraftContext,
-        budget: int,
-        sources: Sequence[Source],
-        notes: _Notes,
-    ) -> SpeculativeProposals:
-        merged = merge(replace(context, calibration=state.agreement), self.shape, budget, sources)
-        record = Record.of(replace(merged, notes=merged.notes.guesses), context)
-        notes = replace(notes, merged=record, owners=merged.notes.owners)
-        return replace(merged, notes=notes)
-
-    def _view(self, index: int, seen: TargetPass, notes: _Notes | None) -> TargetPass:
+    def _view(self, index: int, seen: TargetPass) -> TargetPass:
         """The pass as this member would have seen it alone."""
-        member = self.members[index]
+        member, on = self.members[index], index in self.enabled
         taps = np.array([self.taps.index(tap) for tap in member.taps], np.int32)
-        ids, logprobs = jax.tree.map(
-            lambda array: array[:, : member.prompt_candidates],
-            (seen.prompt_top_ids, seen.prompt_top_logprobs),
-        )
         tapped = seen.tapped if tuple(member.taps) == self.taps else seen.tapped[taps]
-        seen = replace(seen, tapped=tapped, prompt_top_ids=ids, prompt_top_logprobs=logprobs)
-        if notes is None:
-            return seen
-        seen, record = replace(seen, proposals=notes.proposals[index]), notes.records[index]
-        if record is None or notes.merged is None:
-            return seen
-        own = partial(record.among, notes.merged)
-        return replace(seen, verified=own(seen.verified), accepted=own(seen.accepted))
-
-    def _learn(
-        self, state: MixtureState, context: DraftContext, seen: TargetPass, notes: _Notes
-    ) -> MixtureState:
-        def learn(calibration: Calibration, record: Record | None) -> Calibration:
-            if record is None:
-                return calibration
-            tried, hit = record.judge(notes.lengths, context.history)
-            if seen.proposals is not None and seen.proposals.proposal_probs is not None:
-                # A ratio rule accepts more drafts than would match an independent sample.
-                tried &= seen.verified | context.sampling.shared_noise[:, None]
-            return calibration.learn(record.guesses, tried, hit)
-
-        state = replace(
-            state,
-            calibrations=tuple(map(learn, state.calibrations, notes.records)),
-            agreement=learn(state.agreement, notes.merged),
-        )
-        if notes.merged is None or not self._costs[1:].any():
-            return state
-        return self._settle(state, context, seen.accepted, notes.merged.depths, notes.owners)
-
-    def _settle(
-        self,
-        state: MixtureState,
-        context: DraftContext,
-        accepted: Array,
-        depths: Array,
-        owners: Any,
-    ) -> MixtureState:
-        """Credits each member with the accepted drafts from the first one that it owns."""
-        owned = accepted & (owners == np.arange(len(self.members))[:, None, None])
-        earned = jnp.where(owned, accepted.sum(-1, keepdims=True) + 1 - depths, 0).max(-1)
-        rows = (context.max_drafts > 0).sum()
-        rates = jnp.where(state.earnings >= self._costs, _EARNINGS_RATE, _PROBE_RATE)
-        change = rates * (earned.sum(-1) / jnp.maximum(rows, 1) - state.earnings)
-        earnings = state.earnings + jnp.where(self._asked(state) & (rows > 0), change, 0)
-        return replace(state, earnings=earnings, steps=state.steps + (rows > 0))
+        seen = replace(seen, tapped=tapped, drafting=np.bool_(on))
+        if seen.prompt_top_ids is not None and seen.prompt_top_logprobs is not None:
+            shape = len(seen.token_ids), member.prompt_candidates
+            seen = replace(
+                seen,
+                prompt_top_ids=seen.prompt_top_ids[:, : shape[1]] if on else jnp.full(shape, PAD),
+                prompt_top_logprobs=seen.prompt_top_logprobs[:, : shape[1]]
+                if on
+                else jnp.zeros(shape),
+            )
+        if seen.proposals is None or not on:
+            nothing = seen.verified[:, :0]
+            return replace(seen, proposals=None, verified=nothing, accepted=nothing)
+        notes, verified, accepted = seen.proposals.notes, seen.verified, seen.accepted
+        if notes.merged_names is not None:
+            own = partial(notes.records[index].among, notes.merged_names)
+            verified, accepted = own(verified), own(accepted)
+        return replace(seen, proposals=notes.proposals[index], verified=verified, accepted=accepted)
 
 
 def _share(member: SpeculativeProposer, budget: int) -> int:

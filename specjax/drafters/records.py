@@ -60,9 +60,9 @@ class Record:
         tried &= self.parent_names == paths
         return tried, tried & (self.token_ids == take_nodes(emitted, self.depths - 1))
 
-    def among(self, other: "Record", chosen: Bool[Array, "B n"]) -> Bool[Array, "B K"]:
-        """Which nodes are among the `chosen` ones of another record."""
-        same = self.names[..., None] == other.names[:, None]
+    def among(self, names: UInt32[Array, "B n"], chosen: Bool[Array, "B n"]) -> Bool[Array, "B K"]:
+        """Which nodes are among the `chosen` ones of another tree with these `names`."""
+        same = self.names[..., None] == names[:, None]
         return (same & chosen[:, None]).any(-1) & (self.token_ids >= 0)
 
 

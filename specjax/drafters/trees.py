@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.attention import RaggedBatch
 from specjax.attention.ragged import MAX_TREE_SLOTS
 from specjax.drafters.calibration import Guesses
-from specjax.drafters.growth import Children, Frontier, Growth, grow, take_nodes
+from specjax.drafters.growth import Children, Frontier, Growth, grow, spine_of, take_nodes
 from specjax.drafters.interface import DraftContext, DrafterOptions
-from specjax.hardware import hardware
+from specjax.hardware import branches_are_free, hardware
 from specjax.models import Decoder
 from specjax.sampling import (
     add_noise,
@@ -26,7 +26,9 @@ from specjax.sampling import (
 from specjax.sampling.pipeline import SMALL_VOCABULARY
 from specjax.structures import PAD, SpeculativeProposals
 
-_MOST_PASSES = 12  # Of a tree whose depth is left open.
+# Of a network whose depth is left open: where it can stop early, and where all of them run.
+_MOST_PASSES, _FIXED_PASSES = 12, 5
+_SPINE_ROUNDS, _SPINE_WIDTH = 4, 16
 _SHORTLIST = 16
 # A drafter's best token is the target's best more often than its probability says.
 _SHARPNESS = 1.1
@@ -68,7 +70,7 @@ class TreeShape:
                     f"{name} is {value!r}; use None or an integer from 1 to {MAX_TREE_SLOTS}"
                 )
 
-    def bind(self, options: DrafterOptions, price: float) -> Self:
+    def bind(self, options: DrafterOptions, price: float = 0.0) -> Self:
         """This shape in an engine. Unless `depth` is set, a pass must promise `price` tokens."""
         if options.chains and self.top_k not in (None, 1):
             raise ValueError(
@@ -88,21 +90,23 @@ class TreeShape:
             return None
         return min(sum(self.top_k**level for level in range(1, self.depth + 1)), MAX_TREE_SLOTS)
 
-    def cheap_growth(self, budget: int) -> Growth:
-        """For rounds that run no network: wide ones, and as many as a chain would take."""
+    def spine_growth(self, budget: int) -> Growth:
+        """For rounds that run no network: a few wide ones, of which the first takes a spine."""
         size = min(budget, self.max_drafts or budget)
-        width = 1 if self.top_k == 1 else min(size, max(6, -(-size // min(self.top_k or 3, 3))))
-        return Growth(size, width, min(size, self.depth or size), self.price, self.fill)
+        width = min(size, max(_SPINE_WIDTH, -(-size // min(self.top_k or 4, 4))))
+        return Growth(size, width, min(size, self.depth or _SPINE_ROUNDS))
 
     def growth(self, budget: int) -> Growth:
         """For rounds that are passes of a network, whose nodes all need a slot in its cache."""
-        growth = replace(self.cheap_growth(budget), by_level=self.by_level)
+        size = min(budget, self.max_drafts or budget)
+        passes = _MOST_PASSES if branches_are_free() else _FIXED_PASSES
         if self.top_k == 1:
-            return growth
-        rounds = min(growth.rounds, self.depth or _MOST_PASSES)
-        wanted = max(4, -(-growth.size // min(self.top_k or 8, 8)))
-        width = min(wanted, growth.size, MAX_TREE_SLOTS // max(rounds - 1, 1))
-        return replace(growth, rounds=rounds, width=width)
+            rounds, width = min(size, self.depth or (size if self.fill else passes)), 1
+        else:
+            rounds = min(size, self.depth or passes)
+            wanted = max(4, -(-size // min(self.top_k or 8, 8)))
+            width = min(wanted, size, MAX_TREE_SLOTS // max(rounds - 1, 1))
+        return Growth(size, width, rounds, self.price, self.fill, self.by_level)
 
     def limit(self, context: DraftContext) -> DraftContext:
         """The context with no room below this shape's depth."""
@@ -207,8 +211,8 @@ def tree_from_depths(
 ) -> SpeculativeProposals:
     """Proposals from one parallel pass, whose `W` predictions are for depths 1 to `W`."""
     rows, count, _ = depths.logits.shape
-    shape = replace(shape, depth=min(shape.depth or count, count), price=0.0)
-    growth = shape.cheap_growth(budget)
+    shape = replace(shape, depth=min(shape.depth or count, count))
+    growth = shape.spine_growth(budget)
     levels = jnp.broadcast_to(jnp.arange(count), (rows, count))
     children, probs = _children(context, shape, growth, depths, levels, None)
     context = shape.limit(context)
@@ -225,7 +229,10 @@ def tree_from_depths(
     def expand(_: None, frontier: Frontier) -> tuple[Children, None]:
         return take_nodes(children, frontier.depths), None
 
-    return grow(context, growth, expand)[0]
+    best = children.token_ids[:, : growth.width - 1, 0]
+    best = jnp.pad(best, ((0, 0), (0, growth.width - 1 - best.shape[1])), constant_values=PAD)
+    growth = replace(growth, rounds=min(growth.rounds, _SPINE_ROUNDS))
+    return grow(context, growth, expand, spine=spine_of(context, best))[0]
 
 
 def _with_chain_probs(proposals: SpeculativeProposals, probs: Array | None) -> SpeculativeProposals:
@@ -245,7 +252,9 @@ def _children(
 ) -> tuple[Children, Float[Array, "B W V"] | None]:
     """Each node's children and, in a chain, the distribution that the child was drawn from."""
     logits = _in_target_vocabulary(prediction, context.target.config.vocab_size)
-    logits = process_logits(logits, context.sampling, context.history, paths)
+    # A tree takes only the best few tokens, and a filter that needs the search keeps them all.
+    sampling = context.sampling if shape.top_k == 1 else context.sampling.without("search")
+    logits = process_logits(logits, sampling, context.history, paths)
     positions = context.history.lengths[:, None] + depths
     if shape.top_k == 1:
         ids, priors, probs = _sample(context, logits, positions)

@@ -1,4 +1,4 @@
-"""How much memory a device has left."""
+"""How much memory a device has, and how much of it is left."""
 
 from pathlib import Path
 
@@ -15,19 +15,29 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 def free_bytes(device: jax.Device) -> int:
     """The bytes that new arrays can take on a local device. CPU devices all share one figure."""
+    return _memory(device)[1]
+
+
+def total_bytes(device: jax.Device) -> int:
+    return _memory(device)[0]
+
+
+def _memory(device: jax.Device) -> tuple[int, int]:
     stats = device.memory_stats()
     if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return min([psutil.virtual_memory().available, *_container_room()])
+        return stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
+    host = psutil.virtual_memory()
+    total, free = map(min, zip((host.total, host.available), *_container_memory()))
+    return total, free
 
 
-def _container_room() -> list[int]:
-    """What a container's limit leaves, if there is one. The file cache gives way when asked."""
+def _container_memory() -> list[tuple[int, int]]:
+    """A container's limit, if it has one, and what is left. The file cache gives way when asked."""
     for *names, cache_entry in _CGROUP_FILES:
         try:
             limit, usage, stat = [(_CGROUP_ROOT / name).read_text() for name in names]
             cache = dict(line.split() for line in stat.splitlines())[cache_entry]
-            return [int(limit) - int(usage) + int(cache)]
+            return [(int(limit), int(limit) - int(usage) + int(cache))]
         except (OSError, ValueError, KeyError):
             continue
     return []

@@ -1,6 +1,6 @@
 """Sampling settings, the logits pipeline, and the rules that verify drafts."""
 
-from specjax.sampling.batch import SamplingBatch, TokenHistory
+from specjax.sampling.batch import SamplingBatch, SamplingNeeds, TokenHistory
 from specjax.sampling.noise import add_noise, gumbel_noise, sample_tokens
 from specjax.sampling.params import SamplingParams
 from specjax.sampling.pipeline import process_logits, token_logprobs
@@ -12,6 +12,7 @@ from specjax.sampling.verification import Rule, Verdict, verify
 __all__ = [
     "Rule",
     "SamplingBatch",
+    "SamplingNeeds",
     "SamplingParams",
     "TokenHistory",
     "Verdict",

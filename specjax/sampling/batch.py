@@ -2,10 +2,11 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
@@ -14,11 +15,27 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from specjax.hardware import AnyArray
 from specjax.sampling.hashing import Stream, fold
 from specjax.sampling.params import SamplingParams
+from specjax.sampling.selection import SHORTLIST
 from specjax.structures import PAD
 
 # Requests that stay within these widths share one compiled step.
 LIST_WIDTHS = {"bias_ids": 512, "bias_values": 512, "stop_ids": 64}
 TOP_WIDTH = 20
+
+
+class SamplingNeeds(NamedTuple):
+    """What is static about some requests' settings, and so decides which programs serve them."""
+
+    stages: frozenset[str] = frozenset()
+    biases: int = LIST_WIDTHS["bias_ids"]
+    stops: int = LIST_WIDTHS["stop_ids"]
+    top: int = TOP_WIDTH
+
+    def union(self, other: Self) -> Self:
+        return type(self)(self.stages | other.stages, *map(max, self[1:], other[1:]))
+
+    def covers(self, other: Self) -> bool:
+        return self == other or self.union(other) == self
 
 
 @register_dataclass
@@ -46,6 +63,7 @@ class SamplingBatch:
         key: What the row's noise depends on, besides position and token.
         shared_noise: Whether the row must get plain decoding's very tokens, not only their law.
         top_width: The static number of alternatives listed with each log-probability.
+        stages: The optional stages to run, whichever rows use them. None decides at run time.
     """
 
     temperature: Float[Array, " batch"]
@@ -65,6 +83,7 @@ class SamplingBatch:
     wants_logprobs: Bool[Array, " batch"]
     processed_logprobs: Bool[Array, " batch"]
     top_width: int = field(default=TOP_WIDTH, metadata={"static": True})
+    stages: frozenset[str] | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def for_request(
@@ -125,13 +144,34 @@ class SamplingBatch:
         return cls(**row, top_width=_bucket(params.logprobs or 0, TOP_WIDTH))
 
     @classmethod
-    def stack(cls, rows: Sequence[Self | None], size: int | None = None) -> Self:
-        """Join rows into a batch of `size`. `None` and padding are greedy rows with no room."""
-        padded = [*rows, *[None] * ((size or len(rows)) - len(rows))]
-        filled = [vars(row or _IDLE) for row in padded]
-        names = vars(_IDLE).keys() - {"top_width"}
-        arrays = {name: _join(name, [row[name] for row in filled]) for name in names}
+    def stack(cls, rows: Sequence[Self | None]) -> Self:
+        """Join rows into a batch. `None` is a greedy row with no room."""
+        filled = [vars(row or _IDLE) for row in rows]
+        arrays = {name: _join(name, [row[name] for row in filled]) for name in ARRAY_FIELDS}
         return cls(**arrays, top_width=max(row["top_width"] for row in filled))
+
+    def take(self, rows: Int[Array, " n"]) -> Self:
+        return jax.tree.map(lambda array: array[rows], self)
+
+    def uses(self, stage: str) -> Bool[AnyArray, " batch"]:
+        """Which rows an optional stage may change."""
+        return _STAGES[stage](self)
+
+    def when(self, stage: str, run: Callable[[], Any], skip: Callable[[], Any]) -> Any:
+        """`run()` if the batch has this stage, and else `skip()`."""
+        if self.stages is None:
+            return jax.lax.cond(self.uses(stage).any(), run, skip)
+        return run() if stage in self.stages else skip()
+
+    def without(self, stage: str) -> Self:
+        """These settings with a static stage left out."""
+        return dataclasses.replace(self, stages=self.stages and self.stages - {stage})
+
+    def needs(self, *, prompt_logprobs: bool = False) -> SamplingNeeds:
+        """Of a batch on the host."""
+        used = [stage for stage in _STAGES if self.uses(stage).any()]
+        stages = frozenset(used + ["prompt logprobs"] * prompt_logprobs)
+        return SamplingNeeds(stages, self.bias_ids.shape[1], self.stop_ids.shape[1], self.top_width)
 
     def for_sampled_drafts(self, lengths: Int[Array, " batch"]) -> Self:
         """These settings with the noise that a sampled chain is drawn with.
@@ -142,6 +182,25 @@ class SamplingBatch:
         """
         fresh = fold(fold(self.key, Stream.DRAFT), lengths)
         return dataclasses.replace(self, key=jnp.where(self.shared_noise[:, None], self.key, fresh))
+
+
+ARRAY_FIELDS = tuple(f.name for f in dataclasses.fields(SamplingBatch) if not f.metadata)
+
+_STAGES: dict[str, Callable[[SamplingBatch], Any]] = {
+    "penalties": lambda rows: (
+        (rows.bias_ids[:, 0] >= 0)
+        | (rows.min_lengths > 0)
+        | (rows.repetition_penalty != 1)
+        | (rows.presence_penalty != 0)
+        | (rows.frequency_penalty != 0)
+    ),
+    "filters": lambda rows: (rows.top_k > 0) | (rows.top_p < 1) | (rows.min_p > 0),
+    # For filters that may keep more tokens than the shortlist has.
+    "search": lambda rows: (rows.top_k > SHORTLIST) | ((rows.top_k == 0) & (rows.top_p < 1)),
+    "noise": lambda rows: rows.temperature > 0,
+    "ratio": lambda rows: ~rows.shared_noise,
+    "logprobs": lambda rows: rows.wants_logprobs,
+}
 
 
 def _bucket(size: int, smallest: int) -> int:

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.sampling.batch import SamplingBatch
@@ -34,8 +33,8 @@ def add_noise(
 ) -> Float[Array, "batch slots vocab"]:
     """Processed logits plus each token's noise. A greedy batch skips the work."""
     token_ids = jnp.arange(logits.shape[-1])[None, None]
-    return lax.cond(
-        jnp.any(sampling.temperature > 0),
+    return sampling.when(
+        "noise",
         lambda: logits + gumbel_noise(sampling, positions[..., None], token_ids),
         lambda: logits,
     )

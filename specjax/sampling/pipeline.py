@@ -1,7 +1,6 @@
 """The one logits pipeline, for plain decoding, verification and drafting.
 
-Each stage sits behind a branch on run-time values: a batch that does not use it skips the work,
-and other settings compile nothing.
+A batch skips the stages that none of its rows uses; see `SamplingBatch.when`.
 """
 
 import jax
@@ -10,11 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.sampling.batch import SamplingBatch, TokenHistory
-from specjax.sampling.selection import search_floor, top_candidates
+from specjax.sampling.selection import SHORTLIST, search_floor, top_candidates
 from specjax.structures import PAD
 
-# Top-k and top-p are read off this many best tokens; only a row that keeps more needs a search.
-SHORTLIST = 64
 # A vocabulary up to this size is its own shortlist.
 SMALL_VOCABULARY = 1024
 
@@ -24,7 +21,11 @@ Paths = Int[Array, "batch slots depth"]
 
 @jax.jit
 def process_logits(
-    logits: Logits, sampling: SamplingBatch, history: TokenHistory, paths: Paths | None = None
+    logits: Logits,
+    sampling: SamplingBatch,
+    history: TokenHistory,
+    paths: Paths | None = None,
+    rows: Int[Array, " batch"] | None = None,
 ) -> Logits:
     """The float32 logits that plain decoding samples from, with -inf for removed tokens.
 
@@ -36,19 +37,22 @@ def process_logits(
         sampling: The rows' settings.
         history: The rows' committed tokens.
         paths: The drafts between the history and each slot, in any order, and -1 for none.
+        rows: Where the logits are packed flat, the row of `history` that each belongs to.
     """
     logits = logits.astype(jnp.float32)
     if paths is None:
         paths = jnp.full((*logits.shape[:2], 0), PAD)
     temperature = _per_row(jnp.where(sampling.temperature > 0, sampling.temperature, 1))
+    own = slice(None) if rows is None else rows
 
     def adjusted() -> Logits:
-        biased = _bias(logits, sampling, history, paths)
-        return _penalize(biased, sampling, history, paths) / temperature
+        biased = _bias(logits, sampling, history.lengths[own], paths)
+        in_text, in_output = (tally[own] for tally in _tally_history(history, logits.shape[-1]))
+        return _penalize(biased, sampling, in_text, in_output, paths) / temperature
 
-    scaled = lax.cond(_adjusts(sampling, history).any(), adjusted, lambda: logits / temperature)
-    floors = lax.cond(
-        jnp.any((sampling.top_k > 0) | (sampling.top_p < 1) | (sampling.min_p > 0)),
+    scaled = sampling.when("penalties", adjusted, lambda: logits / temperature)
+    floors = sampling.when(
+        "filters",
         lambda: _filter_floors(scaled, sampling),
         lambda: jnp.full(scaled.shape[:2], -jnp.inf, jnp.float32),
     )
@@ -66,16 +70,6 @@ def _per_row(values: Array) -> Array:
     return values[:, None, None]
 
 
-def _adjusts(sampling: SamplingBatch, history: TokenHistory) -> Bool[Array, " batch"]:
-    return (
-        (sampling.bias_ids[:, 0] >= 0)
-        | (history.lengths < sampling.min_lengths)
-        | (sampling.repetition_penalty != 1)
-        | (sampling.presence_penalty != 0)
-        | (sampling.frequency_penalty != 0)
-    )
-
-
 def _tally(ids: Int[Array, "... count"], amounts: Array | float, vocab: int) -> Array:
     """The sum of `amounts` for each token of the vocabulary. Other ids, such as -1, add nothing."""
     leading = jnp.indices(ids.shape, sparse=True)[:-1]
@@ -83,24 +77,27 @@ def _tally(ids: Int[Array, "... count"], amounts: Array | float, vocab: int) -> 
     return zeros.at[*leading, ids].add(amounts, mode="drop", wrap_negative_indices=False)
 
 
-def _bias(logits: Logits, sampling: SamplingBatch, history: TokenHistory, paths: Paths) -> Logits:
+def _tally_history(history: TokenHistory, vocab: int) -> tuple[Array, Array]:
+    """How often each token is in each row's whole text, and in its output."""
+    positions = jnp.arange(history.tokens.shape[1])
+    tokens = jnp.where(positions < history.lengths[:, None], history.tokens, PAD)
+    output = jnp.where(positions >= history.prompt_lengths[:, None], tokens, PAD)
+    return _tally(tokens, 1.0, vocab), _tally(output, 1.0, vocab)
+
+
+def _bias(logits: Logits, sampling: SamplingBatch, lengths: Array, paths: Paths) -> Logits:
     vocab = logits.shape[-1]
     bias = _tally(sampling.bias_ids, sampling.bias_values, vocab)[:, None]
     is_stop = _tally(sampling.stop_ids, 1.0, vocab)[:, None] > 0
-    too_short = history.lengths[:, None] + (paths >= 0).sum(-1) < sampling.min_lengths[:, None]
+    too_short = lengths[:, None] + (paths >= 0).sum(-1) < sampling.min_lengths[:, None]
     return jnp.where(is_stop & too_short[..., None], -jnp.inf, logits + bias)
 
 
 def _penalize(
-    logits: Logits, sampling: SamplingBatch, history: TokenHistory, paths: Paths
+    logits: Logits, sampling: SamplingBatch, in_text: Array, in_output: Array, paths: Paths
 ) -> Logits:
-    vocab = logits.shape[-1]
-    positions = jnp.arange(history.tokens.shape[1])
-    tokens = jnp.where(positions < history.lengths[:, None], history.tokens, PAD)
-    output = jnp.where(positions >= history.prompt_lengths[:, None], tokens, PAD)
-    counts = _tally(output, 1.0, vocab)[:, None] + _tally(paths, 1.0, vocab)
-    seen = (_tally(tokens, 1.0, vocab)[:, None] > 0) | (counts > 0)
-
+    counts = in_output[:, None] + _tally(paths, 1.0, logits.shape[-1])
+    seen = (in_text[:, None] > 0) | (counts > 0)
     penalty = _per_row(sampling.repetition_penalty)
     logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
     logits -= _per_row(sampling.frequency_penalty) * counts
@@ -122,12 +119,8 @@ def _filter_floors(logits: Logits, sampling: SamplingBatch) -> Float[Array, "bat
         enough = jnp.cumsum(listed_weights, axis=-1) >= needed[:, None]
         found = jnp.max(jnp.where(enough, shortlist, -jnp.inf), axis=-1)
         if vocab > SMALL_VOCABULARY:
-            missed = applies & ~enough.any(-1)
-            found = lax.cond(
-                missed.any(),
-                lambda: jnp.where(missed, search_floor(rows, weights, needed, missed), found),
-                lambda: found,
-            )
+            missed = applies & ~enough.any(-1) & jnp.repeat(sampling.uses("search"), slots)
+            found = jnp.where(missed, _search(sampling, rows, weights, needed, missed), found)
         return jnp.where(applies, found, -jnp.inf)
 
     ones = jnp.ones((len(rows), 1), jnp.float32)
@@ -136,3 +129,23 @@ def _filter_floors(logits: Logits, sampling: SamplingBatch) -> Float[Array, "bat
     p_floor = floor(masses, jnp.exp(shortlist - best), top_p * masses.sum(-1), top_p < 1)
     floors = jnp.maximum(jnp.maximum(k_floor, p_floor), best[:, 0] + jnp.log(min_p))
     return floors.reshape(batch, slots)
+
+
+def _search(
+    sampling: SamplingBatch, logits: Array, weights: Array, needed: Array, missed: Bool[Array, " n"]
+) -> Float[Array, " n"]:
+    """The floors of at least the rows that the shortlist `missed`."""
+    if sampling.stages is not None:
+        # A GPU pays for passes and a CPU for comparisons, hence the two digit sizes.
+        return sampling.when(
+            "search", lambda: search_floor(logits, weights, needed, 4), lambda: needed
+        )
+
+    def one_row(row: Array) -> Array:
+        return lax.cond(
+            missed[row],
+            lambda: search_floor(logits[row], weights[row], needed[row], 1),
+            lambda: needed[row],
+        )
+
+    return lax.cond(missed.any(), lambda: lax.map(one_row, jnp.arange(len(logits))), lambda: needed)

@@ -18,13 +18,10 @@ def score_logits(
     history: TokenHistory,
 ) -> SpeculativeScores:
     """Scores from the flat logits of a target pass. Under `jit`, unread views cost nothing."""
-    ids = proposals.proposal_token_ids
-    slots = jnp.arange(ids.shape[1] + 1)
+    slots = jnp.arange(proposals.proposal_token_ids.shape[1] + 1)
     real = slots <= proposals.proposal_lens[:, None]
     padded = logits[metadata.root_logits_indices()[:, None] + jnp.where(real, slots, 0)]
-    paths = jnp.where(proposals.ancestors(), ids[:, None, :], PAD)
-    paths = jnp.pad(paths, ((0, 0), (1, 0), (0, 0)), constant_values=PAD)
-
+    paths = proposals.paths()
     processed = process_logits(padded, sampling, history, paths)
     positions = history.lengths[:, None] + (paths >= 0).sum(-1)
     logprobs = jnp.where(real[..., None], jax.nn.log_softmax(processed), -jnp.inf)

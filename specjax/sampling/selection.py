@@ -1,18 +1,18 @@
 """Finding the best logits of a large vocabulary without sorting it."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.hardware import hardware
 
 BLOCK = 32
+# Top-k and top-p are read off this many best tokens; only a row that keeps more needs a search.
+SHORTLIST = 64
 
 
 @functools.partial(jax.jit, static_argnames="k")
@@ -48,42 +48,37 @@ def argmax(logits: Float[Array, "... vocab"]) -> Int[Array, "..."]:
 
 
 def search_floor(
-    logits: Float[Array, "rows vocab"],
-    weights: Float[Array, "rows vocab"],
-    needed: Float[Array, " rows"],
-    wanted: Bool[Array, " rows"],
-) -> Float[Array, " rows"]:
-    """The largest value such that the logits at or above it weigh at least `needed`.
+    logits: Float[Array, "*rows vocab"],
+    weights: Float[Array, "*rows #vocab"],
+    needed: Float[Array, "*rows"],
+    digit_bits: int,
+) -> Float[Array, "*rows"]:
+    """The largest value such that the logits at or above it weigh at least `needed`, or -inf.
 
-    It is -inf if there is none, and may be anything in rows that are not `wanted`.
+    A radix search over float32: each pass over the logits settles `digit_bits` of its 32 bits.
     """
 
-    def search(logits: Array, weights: Array, needed: Array, wanted: Array) -> Array:
-        def try_bit(index: Array, rank: Array) -> Array:
-            raised = rank | (np.uint32(1 << 31) >> index.astype(jnp.uint32))
-            weight = jnp.where(logits >= _float_of_rank(raised)[:, None], weights, 0).sum(-1)
-            return jnp.where(weight >= needed, raised, rank)
+    def next_digit(index: Array, rank: Array) -> Array:
+        shift = (32 - digit_bits * (index + 1)).astype(jnp.uint32)
+        tried = [rank | (np.uint32(digit) << shift) for digit in range(1, 1 << digit_bits)]
+        above = [jnp.where(logits >= _float_of_rank(t)[..., None], weights, 0) for t in tried]
+        for raised, weight in zip(tried, _sums(above)):
+            rank = jnp.where(weight >= needed, raised, rank)
+        return rank
 
-        bits = jnp.where(wanted.any(), 32, 0)
-        rank = lax.fori_loop(0, bits, try_bit, jnp.zeros_like(needed, jnp.uint32))
-        return jnp.fmax(_float_of_rank(rank), -jnp.inf)
+    rank = lax.fori_loop(0, 32 // digit_bits, next_digit, jnp.zeros_like(needed, jnp.uint32))
+    return jnp.fmax(_float_of_rank(rank), -jnp.inf)
 
-    return skipping_idle_rows(search, logits, weights, needed, wanted)
+
+def _sums(arrays: list[Array]) -> list[Array]:
+    """Along the last axis, in one kernel that reads their common inputs once."""
+    if len(arrays) == 1:
+        return [arrays[0].sum(-1)]
+    zeros, last = [np.float32(0)] * len(arrays), arrays[0].ndim - 1
+    return lax.reduce(arrays, zeros, lambda xs, ys: list(map(lax.add, xs, ys)), [last])
 
 
 def _float_of_rank(rank: Array) -> Array:
     """The float32 with this place among all float32 values. Both ends of the range are NaN."""
     sign = np.uint32(1 << 31)
     return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
-
-
-def skipping_idle_rows(function: Callable[..., Any], *batched: Any) -> Any:
-    """Call a batched function whose loops and branches run for as long as any row needs them.
-
-    An accelerator takes all rows at once. A CPU gains nothing by that and takes them one by one,
-    so that each row pays only for its own work.
-    """
-    if hardware() != "cpu" or len(jax.tree.leaves(batched)[0]) == 1:
-        return function(*batched)
-    singles = jax.tree.map(lambda array: array[:, None], batched)
-    return jax.tree.map(lambda array: array[:, 0], lax.map(lambda row: function(*row), singles))

@@ -1,15 +1,14 @@
 """Turning a scored tree of drafts into the tokens that a step emits.
 
-Sample-and-match walks down the tree: it picks plain decoding's token at a node, emits it, and goes
-on if a child holds that very token. Only the logits on that path are ever processed, so rejected
-drafts cost nothing here. Rows under a ratio rule take the same walk with their tokens already
-decided, which keeps stopping and log-probabilities in one place.
+Sample-and-match picks plain decoding's token at each node, and accepts the child that holds that
+very token. Rows under a ratio rule have their tokens decided beforehand and then go the same way,
+which keeps stopping and log-probabilities in one place.
 """
 
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ from specjax.sampling.noise import sample_tokens
 from specjax.sampling.pipeline import process_logits
 from specjax.sampling.rejection import RatioRule, chain_tokens, verify_chain
 from specjax.sampling.scores import score_logits
-from specjax.sampling.selection import skipping_idle_rows, top_candidates
+from specjax.sampling.selection import top_candidates
 from specjax.structures import PAD, SpeculativeProposals, SpeculativeScores
 
 Rule = Literal["rejection", "block", "gumbel"]
@@ -56,6 +55,26 @@ class Verdict:
     top_logprobs: Float[Array, "batch slots top"]
 
 
+class _Picks(NamedTuple):
+    """The token that plain decoding would pick at each of some slots."""
+
+    token_ids: Array
+    finite: Array
+    logprobs: Array
+    top_ids: Array
+    top_logprobs: Array
+
+
+class _Slots(NamedTuple):
+    """For each row, what a pick at its root (slot 0) or at one of its drafts depends on."""
+
+    logits_indices: Int[Array, "batch slots"]
+    real: Bool[Array, "batch slots"]
+    paths: Int[Array, "batch slots drafts"]
+    decided: Int[Array, "batch slots"]
+    """The tokens of a ratio rule, and -1 for other rows and past the last."""
+
+
 @functools.partial(jax.jit, static_argnames="rule")
 def verify(
     proposals: SpeculativeProposals,
@@ -75,19 +94,24 @@ def verify(
     assert scores.logits is not None and scores.metadata is not None
     rows, drafts = proposals.proposal_token_ids.shape
     active &= history.lengths < sampling.max_lengths
-    decided = None
+    decided = undecided = jnp.full((rows, drafts + 1), PAD, jnp.int32)
     if drafts and proposals.proposal_probs is not None and rule != "gumbel":
         in_line = (proposals.parent_slots() == jnp.arange(drafts)) | ~proposals.valid()
         by_ratio = active & ~sampling.shared_noise & (proposals.proposal_lens > 0) & in_line.all(-1)
-        undecided = jnp.full((rows, drafts + 1), PAD, jnp.int32)
         decide = functools.partial(_by_ratio, rule or "block", proposals, scores, sampling, history)
-        tokens = lax.cond(by_ratio.any(), decide, lambda: undecided)
+        tokens = sampling.when("ratio", decide, lambda: undecided)
         decided = jnp.where(by_ratio[:, None], tokens, PAD)
 
     tree = dataclasses.replace(proposals, proposal_probs=None, notes=None)
-    roots = scores.metadata.root_logits_indices()
-    walk = functools.partial(_walk, scores.logits)
-    return skipping_idle_rows(walk, roots, tree, decided, sampling, history, active)
+    offsets = jnp.arange(drafts + 1)
+    real = active[:, None] & (offsets <= tree.proposal_lens[:, None])
+    indices = scores.metadata.root_logits_indices()[:, None] + jnp.where(real, offsets, 0)
+    slots = _Slots(indices, real, tree.paths(), decided)
+    if sampling.stages is None:
+        picks = _pick_along_path(scores.logits, slots, sampling, history, tree)
+    else:
+        picks = _pick_everywhere(scores.logits, slots, sampling, history)
+    return _accepted_path(picks, slots, sampling, history, tree)
 
 
 def _by_ratio(
@@ -100,7 +124,7 @@ def _by_ratio(
     assert scores.logits is not None and scores.metadata is not None
     # Computed anew inside the caller's branch, so that a batch of seeded rows never pays for it.
     p = score_logits(scores.logits, scores.metadata, proposals, sampling, history).probs
-    # Non-finite logits are an error only in a slot that the walk reaches.
+    # Non-finite logits are an error only in a slot on the accepted path.
     p = jnp.where(jnp.isnan(p), 1 / p.shape[-1], p)
     drafts = jnp.where(proposals.valid(), proposals.proposal_token_ids, PAD)
     key = fold(fold(sampling.key, Stream.ACCEPT), history.lengths)
@@ -112,80 +136,107 @@ def _by_ratio(
     return chain_tokens(drafts, outcome.accepted, last[:, 0]).astype(jnp.int32)
 
 
-def _walk(
-    logits: Float[Array, "logits vocab"],
-    roots: Int[Array, " batch"],
-    tree: SpeculativeProposals,
-    decided: Int[Array, "batch slots"] | None,
+def _pick(
+    logits: Float[Array, "n vocab"],
+    paths: Int[Array, "n drafts"],
+    decided: Int[Array, " n"],
+    rows: Int[Array, " n"],
     sampling: SamplingBatch,
     history: TokenHistory,
-    active: Bool[Array, " batch"],
+) -> _Picks:
+    """At `n` slots of these `rows`."""
+    raw, sampling = logits.astype(jnp.float32), sampling.take(rows)
+    processed = process_logits(raw[:, None], sampling, history, paths[:, None], rows)
+    positions = history.lengths[rows] + (paths >= 0).sum(-1)
+    tokens = sample_tokens(processed, sampling, positions[:, None])[:, 0]
+    tokens = jnp.where(decided >= 0, decided, tokens)
+    finite = jnp.isfinite(raw.sum(-1) + processed[jnp.arange(len(raw)), 0, tokens])
+    return _Picks(tokens, finite, *_logprobs(raw, processed[:, 0], tokens, sampling))
+
+
+def _pick_everywhere(
+    logits: Array, slots: _Slots, sampling: SamplingBatch, history: TokenHistory
+) -> _Picks:
+    """All slots at once, with no loop."""
+    flat = jnp.where(slots.real, slots.logits_indices, len(logits)).ravel()
+    owners = jnp.zeros(len(logits), jnp.int32).at[flat].set(jnp.arange(len(flat)), mode="drop")
+    at = rows, _ = jnp.divmod(owners, slots.real.shape[1])
+    picks = _pick(logits, slots.paths[at], slots.decided[at], rows, sampling, history)
+    return jax.tree.map(lambda array: array[slots.logits_indices], picks)
+
+
+def _pick_along_path(
+    logits: Array,
+    slots: _Slots,
+    sampling: SamplingBatch,
+    history: TokenHistory,
+    tree: SpeculativeProposals,
+) -> _Picks:
+    """Only the slots that are reached, one by one, so that a CPU pays nothing for the others."""
+    size, top = slots.real.shape[1], min(sampling.top_width, logits.shape[-1])
+    ids, floats = jnp.zeros((size, top), jnp.int32), jnp.zeros((size, top), jnp.float32)
+    unvisited = _Picks(ids[:, 0], jnp.ones(size, bool), floats[:, 0], ids, floats)
+
+    def walk(row: tuple[_Slots, SpeculativeProposals, SamplingBatch, TokenHistory]) -> _Picks:
+        slots, tree, *alone = row
+        alone = jax.tree.map(lambda array: array[None], alone)
+
+        def visit(carry: tuple[Array, _Picks]) -> tuple[Array, _Picks]:
+            slot, picks = carry
+            index, _, path, decided = jax.tree.map(lambda array: array[slot], slots)
+            one = _pick(logits[index][None], path[None], decided[None], ids[:1, 0], *alone)
+            children = jnp.arange(1, size)
+            follows = slots.real[1:] & (tree.parent_slots() == slot) & (children > slot)
+            follows &= tree.proposal_token_ids == one.token_ids
+            picks = jax.tree.map(lambda held, new: held.at[slot].set(new[0]), picks, one)
+            return jnp.where(follows, children, size).min(initial=size), picks
+
+        start = jnp.where(slots.real[0], 0, size).astype(jnp.int32), unvisited
+        return lax.while_loop(lambda carry: carry[0] < size, visit, start)[1]
+
+    return lax.map(walk, (slots, tree, sampling, history))
+
+
+def _accepted_path(
+    picks: _Picks,
+    slots: _Slots,
+    sampling: SamplingBatch,
+    history: TokenHistory,
+    tree: SpeculativeProposals,
 ) -> Verdict:
-    rows, drafts = tree.proposal_token_ids.shape
-    top = min(sampling.top_width, logits.shape[-1])
+    """A draft is accepted if it and all its ancestors are their parents' picks."""
+    size, parents = slots.real.shape[1], tree.parent_slots()
+    offsets, depths = jnp.arange(size), (slots.paths >= 0).sum(-1)
+    stops = (sampling.stop_ids[:, None] == picks.token_ids[..., None]).any(-1)
+    has_room = history.lengths[:, None] + depths + 1 < sampling.max_lengths[:, None]
+    decided = (slots.decided >= 0).sum(-1, keepdims=True)
+    goes_on = picks.finite & ~stops & has_room & (depths + 1 != decided)
+    wanted = jnp.take_along_axis(jnp.where(goes_on, picks.token_ids, PAD), parents, axis=1)
+    hit = slots.real[:, 1:] & (wanted >= 0) & (tree.proposal_token_ids == wanted)
+    # Of siblings that hold the same token, the first counts.
+    elders = (parents[..., None] == parents[:, None]) & jnp.tri(size - 1, k=-1, dtype=bool)
+    hit &= ~(elders & hit[:, None]).any(-1)
+    accepted = (hit[:, None] | ~tree.ancestors()).all(-1)
+    reached = slots.real & jnp.pad(accepted, ((0, 0), (1, 0)), constant_values=True)
+    finite = (picks.finite | ~reached).all(-1)
+    reached &= finite[:, None]
+    at_depth = reached[:, None] & (depths[:, None] == offsets[:, None])
+    path = (at_depth * offsets).sum(-1, dtype=jnp.int32)
 
-    def emit(state: tuple[Array, Array, Array, Verdict]) -> tuple[Array, Array, Array, Verdict]:
-        depth, slot, walking, verdict = state
-        raw = logits[roots + slot].astype(jnp.float32)
-        processed = process_logits(raw[:, None], sampling, history, verdict.token_ids[:, None])
-        position = history.lengths + depth
-        token = sample_tokens(processed, sampling, position[:, None])[:, 0]
-        goes_on = position + 1 < sampling.max_lengths
-        if decided is not None:
-            is_decided = decided[:, 0] >= 0
-            token = jnp.where(is_decided, decided[:, depth], token)
-            goes_on &= ~is_decided | (depth + 1 < (decided >= 0).sum(-1))
-        stops = (sampling.stop_ids == token[:, None]).any(-1)
-        finite = jnp.isfinite(raw.sum(-1) + processed[jnp.arange(rows), 0, token])
+    def along_path(array: Array, fill: int) -> Array:
+        taken = jax.vmap(lambda row, at: row[at])(array, path)
+        return jnp.where(jnp.expand_dims(at_depth.any(-1), range(2, array.ndim)), taken, fill)
 
-        def record(column: Array, value: Array) -> Array:
-            mask = jnp.expand_dims(walking, range(1, value.ndim))
-            return column.at[:, depth].set(jnp.where(mask, value, column[:, depth]))
-
-        logprob, top_logprobs, top_ids = _logprobs(raw, processed[:, 0], token, sampling, top)
-        verdict = Verdict(
-            token_ids=record(verdict.token_ids, token),
-            counts=verdict.counts + walking,
-            slots=record(verdict.slots, slot),
-            stopped=verdict.stopped | (walking & stops),
-            finite=verdict.finite & (finite | ~walking),
-            logprobs=record(verdict.logprobs, logprob),
-            top_ids=record(verdict.top_ids, top_ids),
-            top_logprobs=record(verdict.top_logprobs, top_logprobs),
-        )
-        child = _child(tree, slot, token)
-        return depth + 1, child, walking & goes_on & finite & ~stops & (child > 0), verdict
-
-    empty = Verdict(
-        token_ids=jnp.full((rows, drafts + 1), PAD, jnp.int32),
-        counts=jnp.zeros(rows, jnp.int32),
-        slots=jnp.zeros((rows, drafts + 1), jnp.int32),
-        stopped=jnp.zeros(rows, bool),
-        finite=jnp.ones(rows, bool),
-        logprobs=jnp.zeros((rows, drafts + 1), jnp.float32),
-        top_ids=jnp.full((rows, drafts + 1, top), PAD, jnp.int32),
-        top_logprobs=jnp.zeros((rows, drafts + 1, top), jnp.float32),
+    return Verdict(
+        token_ids=along_path(picks.token_ids, PAD),
+        counts=reached.sum(-1, dtype=jnp.int32),
+        slots=path,
+        stopped=(reached & stops).any(-1),
+        finite=finite,
+        logprobs=along_path(picks.logprobs, 0),
+        top_ids=along_path(picks.top_ids, PAD),
+        top_logprobs=along_path(picks.top_logprobs, 0),
     )
-    start = (jnp.int32(0), jnp.zeros(rows, jnp.int32), active, empty)
-    verdict = (
-        lax.while_loop(lambda state: state[2].any(), emit, start) if drafts else emit(start)
-    )[3]
-
-    def unless_failed(value: Array, nothing: Array) -> Array:
-        return jnp.where(jnp.expand_dims(verdict.finite, range(1, value.ndim)), value, nothing)
-
-    return dataclasses.replace(jax.tree.map(unless_failed, verdict, empty), finite=verdict.finite)
-
-
-def _child(
-    tree: SpeculativeProposals, slot: Int[Array, " batch"], token: Int[Array, " batch"]
-) -> Int[Array, " batch"]:
-    """The slot of the first child of `slot` that holds `token`, or 0."""
-    drafts = tree.proposal_token_ids.shape[1]
-    slots = jnp.arange(1, drafts + 1, dtype=jnp.int32)
-    is_child = tree.valid() & (tree.parent_slots() == slot[:, None]) & (slots > slot[:, None])
-    matches = is_child & (tree.proposal_token_ids == token[:, None])
-    return jnp.min(jnp.where(matches, slots, drafts + 1), -1, initial=drafts + 1) % (drafts + 1)
 
 
 def _logprobs(
@@ -193,19 +244,18 @@ def _logprobs(
     processed: Float[Array, "batch vocab"],
     token: Int[Array, " batch"],
     sampling: SamplingBatch,
-    top: int,
 ) -> tuple[Array, Array, Array]:
-    """The token's log-probability, and the `top` best log-probabilities with their ids."""
-    rows = len(token)
+    """The token's log-probability, and the best tokens' ids and log-probabilities."""
+    rows, top = len(token), min(sampling.top_width, raw.shape[-1])
 
     def compute() -> tuple[Array, Array, Array]:
         logits = jnp.where(sampling.processed_logprobs[:, None], processed, raw)
         logprobs = jax.nn.log_softmax(logits)
         best, ids = top_candidates(logprobs, top)
-        return logprobs[jnp.arange(rows), token], best, ids
+        return logprobs[jnp.arange(rows), token], ids, best
 
     def skip() -> tuple[Array, Array, Array]:
         zeros = jnp.zeros((rows, top), jnp.float32)
-        return zeros[:, 0], zeros, jnp.full((rows, top), PAD, jnp.int32)
+        return zeros[:, 0], jnp.full((rows, top), PAD, jnp.int32), zeros
 
-    return lax.cond(sampling.wants_logprobs.any(), compute, skip)
+    return sampling.when("logprobs", compute, skip)

@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 
 from specjax.checkpoints import Checkpoint, load_model
 from specjax.decoding import load
-from specjax.decoding.programs import count_replicas
 from specjax.drafters import load_drafter
 from specjax.drafters.learned import DraftNetwork, save_network, serve_command
 from specjax.models import Decoder
+from specjax.models.replicas import count_replicas
 from specjax.models.sharding import auto_mesh, axes_size, create_mesh, model_axes, use_mesh
 from specjax.report import say
 from specjax.sampling import SamplingParams

@@ -12,10 +12,10 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
-from specjax.decoding.programs import count_replicas
 from specjax.drafters.learned import DraftNetwork
 from specjax.hardware import LARGE_PRODUCTS
 from specjax.models import Decoder
+from specjax.models.replicas import count_replicas
 from specjax.models.sharding import data_axes
 from specjax.training.metrics import Metrics
 from specjax.training.objectives import Batch, Objective

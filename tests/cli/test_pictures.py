@@ -6,7 +6,7 @@ import pytest
 
 import specjax
 from specjax import plots
-from specjax.decoding.benchmark import BenchResult, TaskResult
+from specjax.benchmark import BenchResult, TaskResult
 from tests.cli.conftest import write_rows
 
 

@@ -1,38 +1,26 @@
-"""The engine's own decode program, compiled for devices that need not be present."""
+"""The engine's own programs, lowered for devices that need not be present."""
 
-import jax
-import numpy as np
-
-from specjax.attention import PAGE_SIZE
-from specjax.decoding.budget import free_prices
-from specjax.decoding.pages import PagePool
-from specjax.decoding.programs import (
-    across_replicas,
-    count_replicas,
-    jit_program,
-    start_program,
-    step_program,
-)
-from specjax.decoding.replica import Limits, Replica
-from specjax.decoding.shapes import fixed_shape
-from specjax.decoding.step import Controls
-from specjax.drafters import StateSizes
-from specjax.sampling import SamplingBatch
+from specjax.decoding.budget import Budget, Load
+from specjax.decoding.programs import Programs
+from specjax.decoding.sizes import EngineSettings, size_engine
+from specjax.drafters import DrafterOptions, as_proposer
+from specjax.sampling import SamplingBatch, SamplingParams
 
 
-def abstract_step(model, drafter, *, rows=1, drafts=31, pages=1024, length=2048):
-    """The loop of steps, its arguments and the donated one. `model` is abstract and has a mesh."""
-    mesh, shape = model.mesh, fixed_shape(rows, drafts if drafter else 0)
-    weights, structure = jax.tree.flatten((model, drafter))
-    replica = Replica(PagePool(pages, PAGE_SIZE), Limits(length, drafts, 128, 1))
-    inputs = (
-        replica.rows([], SamplingBatch.stack([None] * rows), length),
-        Controls(free_prices(shape), np.int32(1), np.True_),
-    )
-    if (replicas := count_replicas(mesh)) > 1:
-        inputs = jax.tree.map(lambda x: np.stack([x] * replicas), inputs)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        start = start_program(StateSizes(rows, pages, PAGE_SIZE), None)
-        started = jit_program(start, structure, None, mesh).lower(weights, None, ()).compile()
-    step = across_replicas(step_program(shape, None, mesh), mesh)
-    return step, (model, drafter, started.out_info[0], inputs), 2
+def lower_step(model, drafter, *, kind="decode", rows=1, sampling=None, **options):
+    """The step that an engine would choose for this load. `model` is abstract and has a mesh."""
+    settings = EngineSettings(**options)
+    fixed = settings.draft_tokens is not None
+    bound = DrafterOptions(fixed_budget=fixed, chains=settings.verifier in ("rejection", "block"))
+    drafter = drafter and as_proposer(drafter).bind(model, bound)
+    sizes = size_engine(model, drafter, settings)
+    params = SamplingParams(**sampling or {}).resolve({}, model.config.vocab_size)
+    request = SamplingBatch.for_request(params, prompt_length=1, max_length=sizes.max_length)
+    needs = request.needs(prompt_logprobs=params.prompt_logprobs)
+    budget, load = Budget(sizes, drafter, fixed, untimed=False), Load(rows, rows, 0, 512, needs)
+    shape = {
+        "first": budget.first_shape(load._replace(unread=100)),
+        "prefill": budget.best_prefill(load._replace(unread=100)),
+        "decode": budget.wishes(load, 512)[0][0],
+    }[kind]
+    return Programs(model, drafter, sizes, settings).lower(shape)

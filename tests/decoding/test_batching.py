@@ -1,8 +1,5 @@
 """Whatever shares a call or came before it, a request gets the result of its run alone."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import jax
 import numpy as np
 import pytest
@@ -11,13 +8,16 @@ from hypothesis import strategies as st
 
 import specjax
 from specjax import SamplingParams
-from specjax.decoding import planner
-from specjax.decoding.replica import Replica
 from specjax.decoding.runner import Runner
+from tests.decoding.cases import (
+    PAGE_BYTES,
+    TEXT,
+    assert_all_pages_free,
+    assert_same,
+    load_adaptive,
+    runs_alone,
+)
 from tests.support import TARGETS
-
-PAGE_BYTES = 64 * 3 * 2 * 2 * 8 * 4
-TEXT = np.random.default_rng(0).integers(160, size=400).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -27,13 +27,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def alone(model):
-    engine = specjax.load(model, None, max_length=320)
-
-    def run(prompt, params):
-        engine.reset()
-        return engine.generate([prompt], params=params)
-
-    return run
+    return runs_alone(model, max_length=320)
 
 
 @pytest.fixture(scope="module")
@@ -46,37 +40,21 @@ def tight(model):
 
 @pytest.fixture(scope="module")
 def adaptive(model):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planner, "UNTIMED_MODEL_BYTES", 0)
-        engine = specjax.load(model, [model, "lookup"], max_length=320, batch_size=4)
-        engine.generate([[1], [2]], max_new_tokens=2)
+    engine = load_adaptive(model, [model, "lookup"], max_length=320, batch_size=4)
+    engine.generate([[1], [2]], max_new_tokens=4)
+    engine.reset()
     return engine
-
-
-def assert_same(answers, expected):
-    assert [a.token_ids for a in answers] == [e.token_ids for e in expected]
-    for answer, wanted in zip(answers, expected):
-        assert answer.finish_reason == wanted.finish_reason
-        assert answer.logprobs == pytest.approx(wanted.logprobs, abs=2e-4)
-        assert answer.prompt_logprobs == pytest.approx(wanted.prompt_logprobs, abs=2e-4)
-        assert answer.top_logprobs == (
-            wanted.top_logprobs and [pytest.approx(top, abs=2e-4) for top in wanted.top_logprobs]
-        )
-
-
-def assert_all_pages_free(engine):
-    assert all(pool.available == pool.num_pages for pool in engine._runner.pools)
 
 
 @pytest.fixture
 def prompt_tokens_read(monkeypatch):
-    counts, hand_out = [], Replica.hand_out
+    counts, launch = [], Runner.launch
 
-    def counting(self, rows, outcome):
-        counts.append(int(rows.reads[~rows.decoding].sum()))
-        hand_out(self, rows, outcome)
+    def counting(self, shape, weights, rows):
+        counts.append(int(rows[0].reads[~rows[0].decoding].sum()))
+        return launch(self, shape, weights, rows)
 
-    monkeypatch.setattr(Replica, "hand_out", counting)
+    monkeypatch.setattr(Runner, "launch", counting)
     return counts
 
 
@@ -144,57 +122,12 @@ def test_all_pages_return_after_many_requests(tight):
     assert_all_pages_free(tight)
 
 
-def test_a_paused_call_gives_way_and_goes_on(tight, alone):
-    params = [SamplingParams(max_new_tokens=n, seed=n, ignore_eos=True) for n in (2, 90, 91)]
-    paused = tight.completions([TEXT[:20]] * 3, params=params)
-    first = next(paused)
-    tight.generate([TEXT[100:300]] * 4, max_new_tokens=30)
-    assert_all_pages_free(tight)
-    answers = [answer for _, answer in sorted([first, *paused], key=lambda pair: pair[0])]
-    assert_same(answers, [alone(TEXT[:20], each)[0] for each in params])
-
-
-def test_an_abandoned_call_returns_its_pages(tight):
-    params = [SamplingParams(max_new_tokens=n, ignore_eos=True) for n in (2, 200)]
-    abandoned = tight.completions([[1], [2]], params=params)
-    next(abandoned)
-    assert tight._runner.pools[0].available < 7
-    del abandoned
-    assert_all_pages_free(tight)
-
-
-@pytest.mark.parametrize(("owner", "method"), [(jax.stages.Compiled, "__call__"), (Runner, "seat")])
-def test_the_engine_goes_on_after_an_interrupt(tight, monkeypatch, owner, method):
-    call = {"prompts": [TEXT[:70], TEXT[5:9], TEXT[9:30]], "max_new_tokens": 20}
-    expected, original, calls = tight.generate(**call), getattr(owner, method), []
-
-    def interrupted(*args):
-        result = original(*args)
-        calls.append(1)
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return result
-
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, method, interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            tight.generate(**call)
-    assert_all_pages_free(tight)
-    assert tight.generate(**call) == expected
-
-
-def test_threads_take_turns(tight):
-    barrier = threading.Barrier(3)
-
-    def run(seed):
-        return tight.generate([TEXT[seed : seed + 40]], n=3, seed=seed, max_new_tokens=30)
-
-    def run_together(seed):
-        barrier.wait()
-        return run(seed)
-
-    with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(run_together, range(3))) == [run(seed) for seed in range(3)]
+def test_long_lists_of_biases_stops_and_alternatives_join_other_rows(tight, alone):
+    long_lists = SamplingParams(max_new_tokens=9, logprobs=30, stop_token_ids=range(64, 140))
+    params = [SamplingParams(max_new_tokens=60, logit_bias={3: 4}), long_lists]
+    futures = [tight.submit(TEXT[:9], params=each) for each in params]
+    for future, each in zip(futures, params):
+        assert_same(future.result(), alone(TEXT[:9], each))
 
 
 @pytest.fixture
@@ -211,7 +144,9 @@ def compilations():
 
 
 def test_other_lengths_and_settings_compile_nothing(adaptive, compilations):
-    adaptive.generate([TEXT[:9], TEXT[:3]], max_new_tokens=9)
+    for prompts in ([TEXT[:200], TEXT[:3]], [TEXT[:9]]):
+        adaptive.generate(prompts, max_new_tokens=9)
+        adaptive.reset()
     compilations.clear()
     options = {"top_p": 0.9, "top_k": 7, "min_p": 0.1, "logit_bias": {3: 1}, "logprobs": 5}
     adaptive.generate([TEXT[:200], TEXT[9:50], [1]], frequency_penalty=0.3, **options)
@@ -228,7 +163,7 @@ def test_new_weights_compile_nothing_and_drop_cached_prefixes(model, tight, comp
         compilations.clear()
         after = tight.generate(**call)
         tight.release_cache()
-        assert tight._runner._state is None
+        assert tight._scheduler.runner.state[0] is None
         assert_same(after, tight.generate(**call))
         assert not compilations
         assert after[0].token_ids != before[0].token_ids

@@ -48,7 +48,7 @@ def test_engine_runs_through_each_kernel(attention):
     [answer] = engine.generate([expected["input_ids"][1]], max_new_tokens=5)
     assert answer.token_ids == expected["greedy"][1, :5].tolist()
     assert answer.stats.steps < 4
-    assert engine._runner._state.cache[0].implementation == attention
+    assert engine._scheduler.runner.programs.abstract_state().cache[0].implementation == attention
 
 
 def test_speculation_is_exact_for_an_int8_target():

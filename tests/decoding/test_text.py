@@ -2,7 +2,7 @@ import pytest
 import tokenizers
 
 from specjax.checkpoints import Tokenizer
-from specjax.decoding.text import TextBuilder
+from specjax.checkpoints.text import TextBuilder
 
 
 @pytest.mark.parametrize(("may_stop", "text"), [(True, "a"), (False, "a.é")])

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +6,7 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax.decoding.runner import Runner
+from specjax.decoding.programs import Programs
 from specjax.drafters import DrafterOptions, load_drafter
 from tests.decoding.bigram import SIZE, write_model
 from tests.drafters.cases import (
@@ -54,17 +53,17 @@ def test_shared_and_cached_prefixes_serve_the_drafter(twin):
 
 
 def test_it_catches_up_on_what_it_skipped_while_speculation_was_off(twin, monkeypatch):
-    run = Runner.run
+    steps = Programs.steps.fget
 
-    def run_without_drafts(self, shape, inputs):
-        off = {"drafting": np.False_, "prices": np.full(shape.total_drafts, 2, np.float32)}
-        return run(self, shape, [(rows, replace(controls, **off)) for rows, controls in inputs])
+    def plain_steps(programs):
+        return [shape for shape in steps(programs) if not shape.members]
 
     # Pages that the drafter has read for other texts are reused.
     generate_exactly(twin, [prompt(200, seed) for seed in range(10, 16)], 8)
     texts = [prompt(140, seed) for seed in range(20, 23)]
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "run", run_without_drafts)
+        patch.setattr(Programs, "steps", property(plain_steps))
+        patch.setattr(twin._scheduler.budget, "_line_ups", [])
         undrafted = generate_exactly(twin, texts, 20)
     assert {length for c in undrafted for length in c.stats.accepted_lengths} == {1}
     assert_all_accepted(

@@ -7,20 +7,22 @@ import numpy as np
 import pytest
 
 from specjax.drafters.calibration import Calibration, Guesses
-from specjax.drafters.growth import Children, Growth, grow
-from specjax.drafters.merging import combine
+from specjax.drafters.growth import Children, Growth, grow, spine_of
 from specjax.drafters.trees import Prediction, TreeShape, draft_tree, tree_from_depths
 from tests.drafters.cases import context_of, paths_of
 
 CHANCES = np.random.default_rng(0).dirichlet([0.4] * 6, 5)[:, :5].astype(np.float32)
 
 
-def grow_bigrams(context, growth, chances=CHANCES):
+def grow_bigrams(context, growth, chances=CHANCES, spine=()):
+    spine = [*spine, *[-1] * (growth.width - 1 - len(spine))]
+    spine = spine_of(context, jnp.array([spine] * len(context.seats), jnp.int32))
+
     def expand(rounds, frontier):
         own = jnp.asarray(chances)[frontier.token_ids]
         return Children(jnp.broadcast_to(jnp.arange(5), own.shape), own, None, None), rounds + 1
 
-    return jax.jit(lambda: grow(context, growth, expand, jnp.int32(0)))()
+    return jax.jit(lambda: grow(context, growth, expand, jnp.int32(0), spine=spine))()
 
 
 def best_paths(root, count):
@@ -38,6 +40,22 @@ def test_growth_finds_each_rows_best_nodes():
     assert paths_of(proposals, 0) == pytest.approx(best_paths(0, 12))
     assert paths_of(proposals, 1) == pytest.approx(best_paths(3, 12))
     assert not paths_of(proposals, 2)
+
+
+@pytest.mark.parametrize("spine", [(0, 0), (4, 1), (2,), (1, 7)])
+def test_a_spine_however_wrong_leaves_the_best_nodes(spine):
+    proposals, _ = grow_bigrams(context_of([[0]], 12), Growth(12, 3, 12), spine=spine)
+    assert paths_of(proposals) == pytest.approx(best_paths(0, 12))
+
+
+def test_one_round_takes_a_whole_spine():
+    chances = 0.9 * np.roll(np.eye(5, dtype=np.float32), 1, axis=1)
+    proposals, rounds = grow_bigrams(
+        context_of([[0]], 6), Growth(6, 6, 1), chances, [1, 2, 3, 4, 0]
+    )
+    path = (1, 2, 3, 4, 0, 1)
+    assert rounds == 1
+    assert paths_of(proposals) == pytest.approx({path[:n]: 0.9**n for n in range(1, 7)})
 
 
 @pytest.mark.parametrize(("chance", "rounds"), [(0.05, 1), (0.5, 3), (1.0, 8)])
@@ -106,25 +124,3 @@ def test_calibration_is_quick_and_ends_at_the_true_rate():
     assert chance_after(0.1, np.ones(6, bool)) > 0.85
     assert chance_after(0.9, np.arange(400) % 4 == 0) == pytest.approx(0.25, abs=0.02)
     assert chance_after(0.6, np.arange(400) >= 200) > 0.7
-
-
-def test_agreement_raises_a_chance_and_a_useless_opinion_changes_nothing():
-    @jax.jit
-    def combined(other_ids, other_chances):
-        ours = jnp.array([[[7, 8]]]), jnp.array([[[0.5, 0.2]]])
-        ids, credit = combine([ours, (other_ids, other_chances)], 3, jnp.zeros(1, bool))
-        return ids[0, 0], credit.guesses.priors[0, 0]
-
-    ids, chances = combined(np.array([[[7]]]), np.array([[[0.5]]]))
-    assert ids.tolist() == [7, 8, -1]
-    assert chances[0] > 0.7
-    ids, chances = combined(np.array([[[9]]]), np.array([[[0.0]]]))
-    assert ids.tolist() == [7, 8, 9]
-    np.testing.assert_allclose(chances, [0.5, 0.2, 0], atol=1e-6)
-
-
-def test_a_node_is_credited_to_the_first_member_that_believed_in_it():
-    ids = np.array([[[7, 8]]])
-    cheap, costly = (ids, np.array([[[0.05, 0.2]]])), (ids, np.array([[[0.7, 0.25]]]))
-    merged, credit = combine([cheap, costly], 2, jnp.zeros(1, bool))
-    assert (merged.tolist(), credit.owners.tolist()) == ([[[7, 8]]], [[[1, 0]]])

@@ -5,7 +5,7 @@ import pytest
 
 import specjax
 from specjax import SpeculativeProposals, SpeculativeProposer
-from specjax.drafters import DrafterOptions, StateSizes, as_proposer, load_drafter
+from specjax.drafters import DrafterOptions, LookupDrafter, StateSizes, as_proposer, load_drafter
 from tests.decoding.bigram import constant_table, write_model
 from tests.drafters.cases import (
     LLAMA,
@@ -65,7 +65,10 @@ class Oracle(SpeculativeProposer):
 
 
 def member_states(engine):
-    return jax.tree.map(lambda counts: int(counts[0]), engine._runner._state.drafter.members[-2:])
+    runner = engine._scheduler.runner
+    engine._scheduler.run(lambda: None)
+    state = jax.tree.structure(runner.programs.abstract_state()).unflatten(runner.state)
+    return [{k: int(counts[0]) for k, counts in state.drafter.members[i].items()} for i in (0, 2)]
 
 
 def always_wrong(tokens, length):
@@ -87,16 +90,38 @@ def crowd(text):
     )
 
 
-def test_members_earn_their_share_and_a_costly_idler_is_skipped(crowd):
+def test_the_member_that_is_right_gets_the_budget(crowd):
     crowd.reset()
     [completion] = generate_exactly(crowd, [prompt(6)], 236)
     lengths = completion.stats.accepted_lengths
     assert np.mean(lengths[8:-1]) > 4.8
-    oracle, useless = member_states(crowd)
+    useless, oracle = member_states(crowd)
     assert oracle["asked"] >= len(lengths) - 1
     assert oracle["accepted"] >= sum(lengths) - len(lengths) - 2
-    assert oracle["taps"] == len(lengths) + 1
-    assert 10 < useless["asked"] < 22
+    assert oracle["taps"] >= len(lengths) + 1
+    assert useless["accepted"] == 0
+
+
+def test_a_member_that_is_switched_off_is_not_even_traced():
+    class Untraceable(Hostile):
+        cost = 0.5
+
+        def get_spec_proposals(self, state, context, budget):
+            raise AssertionError("it was asked")
+
+    mixture = as_proposer([Untraceable(), Oracle([3] * 9, cost=0.1), always_wrong])
+    assert mixture.line_ups() == [(0, 1, 2), (1, 2), (0, 2), (2,)]
+    state, context = mixture.init_state(StateSizes(1, 1, 64)), context_of([[1]], 4)
+    proposals, _ = jax.jit(lambda: mixture.only((1, 2)).get_spec_proposals(state, context, 4))()
+    assert {(3,), (0,)} <= set(paths_of(proposals))
+
+
+def test_a_subclass_of_the_lookup_is_asked_like_any_other_member():
+    class Sevens(LookupDrafter):
+        def get_spec_proposals(self, state, context, budget):
+            return SpeculativeProposals(jnp.full((1, 2), 7)), state
+
+    assert (7, 7) in merged_paths([Sevens(), always_wrong])
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -124,14 +149,19 @@ def test_a_function_is_batched_and_sinks_where_it_is_wrong(text):
     assert max(paths.values()) < 0.1
 
 
-def test_trees_merge_and_the_lookup_extends_them():
-    mixture = as_proposer([lambda *_: [7, 8], lambda *_: [7, 9, -1], lambda *_: [3], "lookup"])
-    mixture = mixture.bind(target(), DrafterOptions(fixed_budget=True))
-    context = context_of([[9, 20, 21, 22, 1]], 8)
+def merged_paths(members, **options):
+    mixture = as_proposer(members).bind(target(), DrafterOptions(fixed_budget=True, **options))
+    context = context_of([[9, 20, 21, 22, 1, 9]], 8)
     state = jax.jit(lambda: mixture.init_state(StateSizes(1, 1, 64)))()
-    paths = paths_of(jax.jit(lambda: mixture.get_spec_proposals(state, context, 8)[0])())
-    assert {(7,), (3,), (7, 8), (7, 9), (7, 9, 20)} <= set(paths)
-    assert paths[7,] > 3 * paths[3,]
+    return paths_of(jax.jit(lambda: mixture.get_spec_proposals(state, context, 8)[0])())
+
+
+def test_trees_merge_by_union():
+    members = [lambda *_: [7, 8], lambda *_: [7, 9, -1], lambda *_: [3]]
+    expected = {(7,): 0.6, (3,): 0.6, (7, 8): 0.36, (7, 9): 0.36}
+    assert merged_paths(members) == pytest.approx(expected)
+    assert {(20,), *expected} <= set(merged_paths([*members, "lookup"]))
+    assert list(merged_paths(members, chains=True)) == [(7,), (7, 8)]
 
 
 @pytest.mark.slow

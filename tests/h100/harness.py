@@ -56,6 +56,12 @@ class Report:
         return Counter(re.findall(r"\d+: k(\w+)", self.thunk_sequence))
 
     @property
+    def host_reads(self):
+        """The branches, and the loops whose count the compiler does not know."""
+        control = re.findall(r"^.* (?:while|conditional)\(.*", self.hlo, re.MULTILINE)
+        return sum("known_trip_count" not in line for line in control)
+
+    @property
     def captures_control_flow(self):
         """Whether a loop or a branch is inside a CUDA graph, under which it is then indented."""
         captured = r"^( *)\d+: kCommandBuffer.*\n(?:\1 .*\n)*?\1 +\d+: k(?:While|Conditional)"
@@ -63,7 +69,8 @@ class Report:
 
 
 def compile_for_h100(build, *args, mesh_shape=None, options=None):
-    """Compiles what `build(mesh, *args)` returns: `(function, arguments[, donated argnums])`.
+    """Compiles what `build(mesh, *args)` returns: `(function, arguments[, donated argnums])`, or
+    a program that is already lowered.
 
     `build` is a function at the top level of a module. It runs under the mesh of described
     GPUs, so `hardware()` is "hopper" there. Its arguments are pytrees of `ShapeDtypeStruct`;
@@ -111,9 +118,10 @@ def _compile(build, args, mesh_shape, options):
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/ptxas", "w+") as log:
         os.dup2(log.fileno(), 1)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            function, arguments, *donated = build(mesh, *args)
-            jitted = jax.jit(function, donate_argnums=donated[0] if donated else ())
-            lowered = jitted.lower(*jax.tree.map(placed, arguments))
+            if isinstance(lowered := build(mesh, *args), tuple):
+                function, arguments, *donated = lowered
+                jitted = jax.jit(function, donate_argnums=donated[0] if donated else ())
+                lowered = jitted.lower(*jax.tree.map(placed, arguments))
         compiled = lowered.compile({**(options or {}), "xla_dump_to": folder})
         log.seek(0)
         memory = compiled.memory_analysis()

@@ -8,15 +8,15 @@ from unittest import mock
 import jax
 import pytest
 
-from specjax.attention import PAGE_SIZE
 from specjax.checkpoints import abstract_model
-from specjax.drafters import DrafterOptions, as_proposer
 from specjax.hardware import compiler_options
-from tests.decoding.offline import abstract_step
+from tests.decoding.offline import lower_step
 from tests.h100.harness import compile_for_h100
 from tests.support import shared_file
 
-ROWS, DRAFTS = 4, 7
+ROWS = 4
+CHAT = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
+EVERY_STAGE = CHAT | {"top_k": None, "logprobs": 5, "prompt_logprobs": True}
 # Much of the device, as in use, since the compiler behaves otherwise when memory seems short.
 CACHE_BYTES = 32 << 30
 
@@ -34,16 +34,11 @@ def published(name, layers):
     return config | {"num_hidden_layers": layers or config["num_hidden_layers"]}
 
 
-def decode_step(mesh, config, drafter, quantize=None):
-    model = abstract_model(config, mesh=mesh, quantize=quantize)
-    proposer = as_proposer(drafter).bind(model, DrafterOptions()) if drafter else None
-    pages = pool_bytes(config) * mesh.size // (PAGE_SIZE * config["num_key_value_heads"] * 128 * 2)
-    return abstract_step(model, proposer, rows=ROWS, drafts=DRAFTS, pages=pages)
-
-
-def pool_bytes(config):
-    """One device's share of one layer's keys."""
-    return CACHE_BYTES // (2 * config["num_hidden_layers"])
+def engine_step(mesh, config, drafter, options):
+    model = abstract_model(config, mesh=mesh, quantize=options.pop("quantize", None))
+    if isinstance(drafter, dict):
+        drafter = abstract_model(drafter, mesh=mesh)
+    return lower_step(model, drafter, cache_bytes=CACHE_BYTES * mesh.size, **options)
 
 
 def collectives(hlo):
@@ -56,16 +51,16 @@ def collectives(hlo):
     ]
 
 
-def check_in_place(report):
+def check_step(report, temporary_mib=100):
+    """It never waits for the host, and updates its caches in place."""
+    assert report.host_reads == 0
     assert report.registers and report.spilled_bytes == 0 and not report.slowdowns
     assert report.aliased_bytes >= 0.99 * CACHE_BYTES
-    assert report.temporary_bytes < 100 << 20
+    assert report.temporary_bytes < temporary_mib << 20
     assert ".remat" not in report.hlo and not report.captures_control_flow
 
 
 def branches_in_a_map(mesh):
-    """What a prefill does with its prompts' logits."""
-
     def run(blocks):
         return jax.lax.map(lambda x: jax.lax.cond(x.sum() > 0, lambda: x @ x, lambda: x), blocks)
 
@@ -76,14 +71,32 @@ def test_graphs_hold_no_branch_and_no_moving_slice():
     by_default = compile_for_h100(branches_in_a_map)
     assert by_default.captures_control_flow and by_default.thunks["DynamicSliceFusion"]
     report = compile_for_h100(branches_in_a_map, options=GPU_OPTIONS)
+    assert report.host_reads == 1
     assert not report.captures_control_flow and not report.thunks["DynamicSliceFusion"]
 
 
-@pytest.mark.parametrize("layers", [2, slow(None)])
-def test_llama_on_one_h100(layers):
+@pytest.mark.parametrize(
+    ("drafter", "layers", "options"),
+    [
+        ("lookup", 2, {"sampling": CHAT}),
+        ("lookup", 2, {"sampling": EVERY_STAGE, "kind": "prefill", "rows": ROWS}),
+        slow("lookup", 2, {"kind": "first"}),
+        slow("lookup", None, {"rows": ROWS}),
+        slow("Llama-3.2-1B", 2, {"sampling": CHAT, "kind": "prefill", "rows": ROWS}),
+        slow("Llama-3.2-1B", 2, {"sampling": EVERY_STAGE, "verifier": "block"}),
+    ],
+)
+def test_llama_on_one_h100(drafter, layers, options):
+    drafter = drafter if drafter == "lookup" else published(drafter, layers)
     config = published("Llama-3.1-8B-Instruct", layers)
-    report = compile_for_h100(decode_step, config, "lookup", options=GPU_OPTIONS)
-    check_in_place(report)
+    check_step(compile_for_h100(engine_step, config, drafter, options), temporary_mib=400)
+
+
+def test_a_plain_step_is_one_cuda_graph():
+    config = published("Llama-3.1-8B-Instruct", 2)
+    report = compile_for_h100(engine_step, config, None, {"sampling": CHAT})
+    check_step(report)
+    assert report.thunks["CommandBuffer"] == 1
 
 
 @pytest.mark.parametrize(
@@ -97,10 +110,9 @@ def test_llama_on_one_h100(layers):
 )
 def test_experts_on_four_h100s(name, quantize, layers):
     config = published(name, layers)
-    report = compile_for_h100(
-        decode_step, config, None, quantize, mesh_shape={"model": 4}, options=GPU_OPTIONS
-    )
-    check_in_place(report)
+    options = {"quantize": quantize, "rows": ROWS}
+    report = compile_for_h100(engine_step, config, None, options, mesh_shape={"model": 4})
+    check_step(report)
     # Only the logits are gathered, and only the residual stream is summed, with a shared expert's.
     moved = collectives(report.hlo)
     assert all(size <= ROWS * config["vocab_size"] for kind, size in moved if kind == "all-gather")

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax.decoding import scheduler
-from specjax.decoding.shapes import StepShape
 from specjax.drafters.learned import DrafterConfig, load_learned, random_network
 from tests.learned.cases import (
     BLOCK_CASES,
@@ -132,15 +130,11 @@ def test_trees_leave_greedy_and_seeded_output_unchanged(name):
     assert assert_unchanged(specjax.load(target, load_learned(network), draft_tokens=10)) > 0
 
 
-def test_eagle3_in_chunks_of_eight_leaves_output_and_prompt_logprobs_unchanged(monkeypatch):
+def test_eagle3_in_chunks_of_eight_leaves_output_and_prompt_logprobs_unchanged():
     case = golden("eagle3_norms")
-    plain_answers(case.target)
-
-    def chunks_of_eight(rows, unread, drafts):
-        return StepShape(rows, 8, prefills=True)
-
-    monkeypatch.setattr(scheduler, "prefill_shape", chunks_of_eight)
-    assert assert_unchanged(specjax.load(case.target, case.folder, draft_tokens=10)) > 0
+    engine = specjax.load(case.target, case.folder, draft_tokens=10)
+    engine._scheduler.budget.chunk = 8
+    assert assert_unchanged(engine) > 0
 
 
 @pytest.mark.parametrize("name", ["eagle3_norms", *slow("dflash_zlab")])

@@ -21,6 +21,10 @@ def settings(vocab, *, prompt_length=1, eos=(), entropy=0, **options):
     )
 
 
+def branch_free(sampling):
+    return dataclasses.replace(sampling, stages=sampling.needs().stages)
+
+
 def padded(rows, width, fill=-1):
     return np.array([[*row, *[fill] * (width - len(row))] for row in rows], np.int32)
 

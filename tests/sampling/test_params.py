@@ -131,7 +131,7 @@ def test_keys_follow_seed_prompt_and_sample():
 
 def test_other_settings_have_the_same_shapes_until_a_bucket_overflows():
     def shapes(**options):
-        batch = SamplingBatch.stack([settings(999, **options), None], size=4)
+        batch = SamplingBatch.stack([settings(999, **options), None, None, None])
         return jax.tree.map(lambda array: (array.shape, array.dtype), batch)
 
     assert shapes() == shapes(top_p=0.5, logit_bias={1: 1}, stop_token_ids=[3], logprobs=20)

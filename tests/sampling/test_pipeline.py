@@ -11,7 +11,7 @@ from specjax.sampling import (
     token_logprobs,
     top_candidates,
 )
-from tests.sampling.cases import history_of, padded, settings
+from tests.sampling.cases import branch_free, history_of, padded, settings
 
 PROMPT, OUTPUT, PATHS, EOS = [3, 4, 4], [5, 5, 3], [[], [6], [6, 5]], 9
 OPTIONS = [
@@ -52,18 +52,28 @@ def reference(logits, params, output):
     return z
 
 
+@pytest.mark.parametrize("form", [lambda sampling: sampling, branch_free], ids=["CPU", "GPU"])
 @pytest.mark.parametrize("vocab", [300, 17_001])
-def test_every_row_and_slot_matches_a_reference_that_sorts(vocab):
+def test_every_row_and_slot_matches_a_reference_that_sorts(vocab, form):
     logits = 3 * np.random.default_rng(0).normal(size=(len(OPTIONS), 3, vocab)).astype(np.float32)
     rows = [settings(vocab, prompt_length=3, eos=[EOS], **options) for options in OPTIONS]
     history = history_of([PROMPT] * len(rows), [OUTPUT] * len(rows))
     paths = np.stack([padded(PATHS, 2)] * len(rows))
-    found = process_logits(logits, SamplingBatch.stack(rows), history, paths)
+    found = process_logits(logits, form(SamplingBatch.stack(rows)), history, paths)
     for row, options in enumerate(OPTIONS):
         params = SamplingParams(**options).resolve({}, vocab)
         for slot, path in enumerate(PATHS):
             expected = reference(logits[row, slot], params, OUTPUT + path)
             np.testing.assert_allclose(found[row, slot], expected, atol=1e-5, err_msg=str(options))
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_a_request_alone_gets_every_stage_that_it_needs(options):
+    logits = np.random.default_rng(1).normal(size=(1, 1, 2000)).astype(np.float32)
+    sampling = branch_free(settings(2000, prompt_length=3, eos=[EOS], **options))
+    found = process_logits(logits, sampling, history_of([PROMPT], [OUTPUT]))
+    params = SamplingParams(**options).resolve({}, 2000, [EOS])
+    np.testing.assert_allclose(found[0, 0], reference(logits[0, 0], params, OUTPUT), atol=1e-5)
 
 
 def test_penalties_count_every_token_of_a_step():
@@ -96,12 +106,11 @@ def test_no_vocabulary_is_sorted_when_a_caller_slices_the_candidates():
     assert " sort(" not in program
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_search_finds_the_exact_logit(device, monkeypatch):
-    monkeypatch.setattr(selection, "hardware", lambda: device)
+@pytest.mark.parametrize("digit_bits", [1, 4])
+def test_search_finds_the_exact_logit(digit_bits):
     logits = np.tile(np.array([1e30, 2.5, 0, -1e-3, -7, -np.inf], np.float32), (7, 1))
-    search = jax.jit(lambda *arguments: selection.search_floor(*arguments))
-    found = search(logits, np.ones_like(logits), np.arange(1.0, 8), np.ones(7, bool))
+    search = jax.jit(selection.search_floor, static_argnums=3)
+    found = search(logits, np.ones_like(logits), np.arange(1.0, 8), digit_bits)
     # XLA reads a subnormal number as 0.
     np.testing.assert_allclose(found, [*logits[0], -np.inf], rtol=0, atol=1.2e-38)
 

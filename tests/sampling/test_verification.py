@@ -5,8 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from specjax.sampling import SamplingBatch, gumbel_noise, selection, verify
+from specjax.sampling import SamplingBatch, gumbel_noise
 from specjax.structures import SpeculativeProposals
+from tests.sampling import cases
 from tests.sampling.cases import (
     P,
     Q,
@@ -16,12 +17,24 @@ from tests.sampling.cases import (
     padded,
     score,
     settings,
-    step,
 )
 from tests.support import shared_file
 
 VOCAB, EOS, ROWS = 100, 2, 20_000
 BINARY_TREE = np.array([0, 0, 1, 1, 2, 2])
+
+
+def step(*arguments, **options):
+    """The verdict with branches, once the branch-free one is known to equal it."""
+    logits, proposals, sampling, *rest = arguments
+    branching, straight = (
+        cases.step(logits, proposals, form, *rest, **options)
+        for form in (sampling, cases.branch_free(sampling))
+    )
+    for name, value in vars(branching).items():
+        rows = sampling.wants_logprobs if name.endswith(("logprobs", "top_ids")) else slice(None)
+        np.testing.assert_allclose(vars(straight)[name][rows], value[rows], atol=1e-5, err_msg=name)
+    return branching
 
 
 def chains(drafts, width=3):
@@ -116,7 +129,7 @@ MIXED = [
 ]
 
 
-def decode(rows, drafts, run=step):
+def decode(rows, drafts):
     """Decode a bigram model of three tokens to the end, with random trees of `drafts` nodes."""
     table = np.random.default_rng(0).normal(size=(3, 3)).astype(np.float32)
     random, outputs, steps = np.random.default_rng(1), [[] for _ in rows], 0
@@ -128,7 +141,9 @@ def decode(rows, drafts, run=step):
         roots = np.array([[output[-1] if output else 1] for output in outputs])
         history = history_of([[1]] * len(rows), outputs)
         logits = table[np.hstack([roots, ids])]
-        verdict = jax.device_get(run(logits, proposals, SamplingBatch.stack(rows), history, active))
+        verdict = jax.device_get(
+            step(logits, proposals, SamplingBatch.stack(rows), history, active)
+        )
         for row, count in enumerate(verdict.counts):
             tokens = verdict.token_ids[row, :count].tolist()
             assert ids[row, verdict.slots[row, 1:count] - 1].tolist() == tokens[:-1]
@@ -137,18 +152,10 @@ def decode(rows, drafts, run=step):
     return outputs, steps
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_any_tree_in_any_batch_gives_each_row_its_plain_tokens(device, monkeypatch):
+def test_any_tree_in_any_batch_gives_each_row_its_plain_tokens():
     rows = [settings(3, **options) for options in MIXED]
     alone, plain_steps = zip(*(decode([row], 0) for row in rows))
-    monkeypatch.setattr(selection, "hardware", lambda: device)
-
-    @jax.jit
-    def run(logits, proposals, sampling, history, active):
-        scores = score(logits, proposals, sampling, history)
-        return verify.__wrapped__(proposals, scores, sampling, history, active=active)
-
-    together, steps = decode([*rows, None, None], 12, run)
+    together, steps = decode([*rows, None, None], 12)
     assert together == [output for [output] in alone] + [[], []]
     assert steps < 0.7 * max(plain_steps)
 

@@ -1,9 +1,10 @@
 """An answer's text, built token by token and cut at the first stop string."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 
-from specjax.checkpoints import Tokenizer
+from specjax.checkpoints.tokenizer import IncrementalDecoder, Tokenizer
 
 
 class TextBuilder:
@@ -12,8 +13,12 @@ class TextBuilder:
     ) -> None:
         self.text = ""
         self._stops, self._searched = stops, 0
-        self._decoder = tokenizer.incremental_decoder(context) if tokenizer else None
+        self._tokenizer, self._context = tokenizer, context
         self._piece_lengths: list[int] = []
+
+    @cached_property
+    def _decoder(self) -> IncrementalDecoder | None:
+        return self._tokenizer.incremental_decoder(self._context) if self._tokenizer else None
 
     def add(self, token: int, *, may_stop: bool) -> bool:
         """Appends a token. If it completes a stop string, cuts the text there and returns True."""
@@ -28,15 +33,13 @@ class TextBuilder:
         self._piece_lengths.append(max(len(self.text) - before, 0))
         return cut is not None
 
-    def skip(self) -> None:
-        """Counts a token that has no text."""
-        self._piece_lengths.append(0)
-
-    def flush(self) -> None:
-        """Adds the bytes of a character that the last tokens left unfinished."""
+    def finish(self, tokens: Sequence[int], *, stop_token: bool) -> None:
+        """Appends the last tokens, a `stop_token` without text, and any unfinished character."""
+        pieces = self._decoder.pieces(tokens) if self._decoder else [""] * len(tokens)
         rest = self._decoder.flush() if self._decoder else ""
-        self.text += rest
+        self._piece_lengths += [*map(len, pieces), *[0] * stop_token]
         self._piece_lengths[-1] += len(rest)
+        self.text += "".join(pieces) + rest
 
     def settled(self) -> str:
         """The text without an ending that may yet turn out to start a stop string."""

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.drafters import DraftContext
+from specjax.drafters.interface import DraftContext
 from specjax.structures import SpeculativeProposals
 
 

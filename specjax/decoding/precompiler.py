@@ -1,0 +1,98 @@
+"""What is compiled when: at once what a request waits for, and the rest while decoding goes on."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from specjax.decoding.budget import Budget, CostCurve, Load
+from specjax.decoding.programs import TIMED_PASS, Key
+from specjax.decoding.runner import Runner, Weights
+from specjax.hardware import usable_cores
+from specjax.models.replicas import agree
+
+
+class Precompiler:
+    def __init__(self, runner: Runner, budget: Budget, patience: int) -> None:
+        """Nothing is compiled ahead in the first `patience` steps."""
+        self._runner, self._programs, self._budget = runner, runner.programs, budget
+        self._patience = patience
+        self._threads = agree(runner.programs.mesh, min(max(usable_cores() // 4, 1), 8))
+        self._urgent: Sequence[Key] = ()
+        self._wishes: list[Key] = []
+        self._prefill_wish: list[Key] = []
+        self._is_lacking = False
+        self._waited = self._waiting_since = 0.0
+        self._lacks_curve = budget.adapts and budget.on_cpu and runner.programs.mesh is None
+        self._timing: Iterator[None] | None = None
+
+    @property
+    def clock(self) -> float:
+        """Runs only while the engine stands still for want of a program."""
+        return self._waited + (self._waiting_since and time.perf_counter() - self._waiting_since)
+
+    @property
+    def can_time(self) -> bool:
+        return self._timing is not None and TIMED_PASS in self._programs.ready
+
+    def require(self, keys: Sequence[Key]) -> BaseException | None:
+        """Starts on those that are missing. Returns the error of one that failed."""
+        programs = self._programs
+        missing = [key for key in keys if key not in programs.ready]
+        self._is_lacking = bool(missing)
+        if errors := [programs.failed.pop(key) for key in missing if key in programs.failed]:
+            return errors[0]
+        # One call's at a time, so that the first answer does not share its cores with the next.
+        if missing and not any(key in programs.pending for key in self._urgent):
+            self._urgent = missing
+            for key in missing:
+                programs.request(key)
+        return None
+
+    def expect(self, load: Load, limit: int, weights: Weights) -> None:
+        """Takes note of a step's load, whose texts end by the length `limit`."""
+        self._patience -= 1
+        if self._patience >= 0:
+            return
+        if self._lacks_curve:
+            self._lacks_curve, self._timing = False, self._find_curve(weights)
+        if load.unread:
+            self._prefill_wish = [self._budget.best_prefill(load)]
+        (best, *others), later = self._budget.wishes(load, limit)
+        timed = [TIMED_PASS] if self._timing else []
+        self._wishes = [best, *timed, *others, *self._prefill_wish, *later]
+
+    def raise_failure(self) -> None:
+        """A drafter that cannot be traced must not pass for one that is slow."""
+        for key in self._wishes if self._programs.failed else ():
+            if error := self._programs.failed.pop(key, None):
+                self._wishes = []
+                raise error
+
+    def note_activity(self, is_running: bool) -> None:
+        stands_still = self._is_lacking and not is_running
+        self._waited, self._waiting_since = self.clock, time.perf_counter() if stands_still else 0.0
+
+    def work(self, finish_step: Callable[[], object]) -> bool:
+        """Starts the next programs, or times one pass on an idle device and returns True."""
+        programs = self._programs
+        if self._timing and self.can_time and not programs.pending:
+            finish_step()
+            if next(self._timing, False) is False:
+                self._timing = None
+            return True
+        if not any(key in programs.pending for key in self._urgent):
+            for key in self._wishes:
+                if len(programs.pending) < self._threads and key not in programs.failed:
+                    programs.request(key)
+        return False
+
+    def _find_curve(self, weights: Weights) -> Iterator[None] | None:
+        def measure() -> Iterator[None]:
+            seconds = yield from CostCurve.measure(partial(self._runner.time_pass, weights))
+            self._programs.stored("cost curve", seconds)
+            self._budget.set_curve(CostCurve(seconds))
+
+        if (seconds := self._programs.stored("cost curve")) is None:
+            return measure()
+        self._budget.set_curve(CostCurve(seconds))
+        return None

@@ -1,0 +1,140 @@
+"""The engine's thread, and how other threads and hosts reach it.
+
+On several hosts, every process makes the same calls and takes the same turns. Process 0 decides
+how many commands and programs have arrived by then, and how long the steps took.
+"""
+
+import atexit
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from specjax.decoding.programs import Programs
+from specjax.models.replicas import agree, spans_hosts
+
+_TURNS_PER_AGREEMENT = 16
+_AGREEMENT_SIZE = 128
+
+
+class Worker(ABC):
+    def __init__(self, programs: Programs) -> None:
+        self._programs, self.spans_hosts = programs, spans_hosts(programs.mesh)
+        self._commands: deque[Callable[[], Any]] = deque()
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._when_settled: list[Callable[[], Any]] = []
+        self._to_agree: list[tuple[Callable[[float], Any], float]] = []
+        self._closed = self._aborted = False
+        programs.on_done = partial(self._wake.put, None)
+        self._thread = threading.Thread(target=self._loop, name="specjax-engine", daemon=True)
+        atexit.register(self._abort)
+        self._thread.start()
+
+    @abstractmethod
+    def turn(self) -> bool:
+        """Does some work, and returns whether there is more to do without any news."""
+
+    @abstractmethod
+    def has_work(self) -> bool: ...
+
+    @abstractmethod
+    def is_settled(self) -> bool: ...
+
+    @abstractmethod
+    def fail(self, error: Exception) -> None: ...
+
+    def wake(self) -> None:
+        self._wake.put(None)
+
+    def send(self, command: Callable[[], Any]) -> None:
+        """Has the thread run `command` between two turns."""
+        # Across hosts, the caller's next collective must not race with this command's agreement.
+        if self.spans_hosts and threading.current_thread() is not self._thread:
+            return self.run(command)
+        self._commands.append(command)
+        self.wake()
+
+    def run(self, function: Callable[[], Any], *, settled: bool = False) -> Any:
+        """Sends `function` and waits for it. If `settled`, it runs once nothing is compiling."""
+        reply: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+
+        def command() -> None:
+            try:
+                reply.put((function(), None))
+            except BaseException as error:
+                reply.put((None, error))
+
+        self._commands.append(partial(self._when_settled.append, command) if settled else command)
+        self.wake()
+        result, error = reply.get() if self._thread.is_alive() else (None, None)
+        if error is not None:
+            raise error
+        return result
+
+    def close(self) -> None:
+        """Ends the thread once its work is done."""
+        self._closed = True
+        self.wake()
+
+    def once_agreed(self, function: Callable[[float], Any], seconds: float) -> None:
+        """Calls `function` with process 0's `seconds`."""
+        self._to_agree.append((function, seconds))
+
+    def _abort(self) -> None:
+        """At Python's exit, a thread that is still inside XLA would crash the process."""
+        self._aborted = True
+        self.wake()
+        self._thread.join(60)
+
+    def _loop(self) -> None:
+        busy_turns = 0
+        while not self._aborted and (not self._closed or self._commands or self.has_work()):
+            try:
+                if busy_turns:
+                    # Callers that have all their answers may be in collectives of their own.
+                    is_due = busy_turns % _TURNS_PER_AGREEMENT == 0 and self.has_work()
+                    if is_due or not self.spans_hosts:
+                        self._take_news()
+                elif self._sleep():
+                    self._take_news()
+                else:
+                    continue
+                is_busy = self.turn()
+                while self._when_settled and self.is_settled():
+                    self._when_settled.pop(0)()
+                    is_busy = True
+                busy_turns = busy_turns + 1 if is_busy else 0
+            except Exception as error:
+                self.fail(error)
+                busy_turns = 1
+        atexit.unregister(self._abort)
+
+    def _sleep(self) -> bool:
+        """Until there is news. Hosts take a turn only for news that all of them will get."""
+
+        def has_news() -> bool:
+            done = (future.done() for future in self._programs.pending.values())
+            return bool(self._commands or ((self.has_work() or self._when_settled) and any(done)))
+
+        if not has_news():
+            self._wake.get()
+        return not self._aborted and (has_news() or not self.spans_hosts)
+
+    def _take_news(self) -> None:
+        while not self._wake.empty():
+            self._wake.get()
+        done = [future.done() for future in self._programs.pending.values()]
+        functions, seconds = zip(*self._to_agree) if self._to_agree else ((), ())
+        news, self._to_agree = [len(self._commands), *done, *seconds], []
+        if self.spans_hosts:
+            news = agree(self._programs.mesh, news + [0.0] * (_AGREEMENT_SIZE - len(news)))
+        self._programs.collect(news[1 : 1 + len(done)])
+        for function, agreed in zip(functions, news[1 + len(done) :]):
+            function(agreed)
+        for _ in range(int(news[0])):
+            while not self._commands:  # This host's caller is behind process 0's.
+                self._wake.get()
+            self._commands.popleft()()
