@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import specjax
-from benchmarks.step_cost import step_seconds
+from benchmarks.step_cost import SAMPLING, step_seconds
 from benchmarks.workload import print_header, print_row
 from specjax.drafters.learned import KINDS, DrafterConfig, load_learned, random_network
 
@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("model", help="a hub name, a folder or a config.json")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--chains-only", action="store_true")
+    parser.add_argument("--sampling", choices=SAMPLING, default="greedy")
     parser.add_argument("--context", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=128)
     args = parser.parse_args()
@@ -50,7 +51,7 @@ def main() -> None:
 
     title = f"{args.model} on {jax.devices()[0].device_kind}, batch 1, context {args.context}"
     print_header(title, ["Drafter", "Depth", "Drafts", "ms a step", "Plain steps"])
-    plain = step_seconds(specjax.load(model, None), prompt, args.tokens)
+    plain = step_seconds(specjax.load(model, None), prompt, args.tokens, **SAMPLING[args.sampling])
     print_row("none", 0, 0, 1e3 * plain, 1.0)
     for kind in args.kinds:
         network = random_network(published_shape(model.config, kind), model)
@@ -59,7 +60,7 @@ def main() -> None:
             if top_k == 1 or not args.chains_only:
                 drafter = load_learned(network, depth=depth, top_k=top_k)
                 engine = specjax.load(model, drafter, draft_tokens=drafts)
-                seconds = step_seconds(engine, prompt, args.tokens)
+                seconds = step_seconds(engine, prompt, args.tokens, **SAMPLING[args.sampling])
                 print_row(f"{kind} {name}", depth, drafts, 1e3 * seconds, seconds / plain)
 
 

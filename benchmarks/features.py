@@ -40,16 +40,6 @@ def run(*command: Any) -> str:
     return subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout.decode()
 
 
-def first_output(*command: Any) -> float:
-    """Seconds from the start of a process to the first byte that it writes."""
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        assert process.stdout.read(1), f"{command} wrote nothing"
-        elapsed = time.perf_counter() - started
-        process.terminate()
-    return elapsed
-
-
 def through_python(name: str) -> dict[str, float]:
     started, model = time.perf_counter(), specjax.load_model(name)
     figures = {"Load, s": time.perf_counter() - started}
@@ -74,9 +64,7 @@ def through_python(name: str) -> dict[str, float]:
 
 def through_command_line(name: str) -> dict[str, float]:
     generate = (*SPECJAX, "generate", "--model", name)
-    figures = {
-        f"First token, {state}, s": first_output(*generate, QUESTION) for state in ("cold", "warm")
-    }
+    figures = {}
 
     def stats(prompt: str, **settings: Any) -> dict[str, Any]:
         flags = (f"--{key.replace('_', '-')}={value}" for key, value in settings.items())
@@ -126,7 +114,6 @@ def main() -> None:
     for name in models:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["JAX_COMPILATION_CACHE_DIR"] = folder  # Empty, for the commands alone.
-            os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
             shell = through_command_line(name)
             shell["Training's first step, s"] = training_start(name, Path(folder))
         size = name.rpartition("/")[2]

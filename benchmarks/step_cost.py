@@ -13,12 +13,18 @@ import specjax
 from benchmarks.kernels import memory_bandwidth
 from benchmarks.workload import print_header, print_row
 
+SAMPLING = {"greedy": {}, "top-p": {"temperature": 0.6, "top_p": 0.9}}
 
-def step_seconds(engine: specjax.Engine, prompt: list[int], tokens: int) -> float:
+
+def step_seconds(
+    engine: specjax.Engine, prompt: list[int], tokens: int, **sampling: float
+) -> float:
+    sampling = {"temperature": 0, "seed": 0, "ignore_eos": True} | sampling
+    engine.generate([prompt], max_new_tokens=4, **sampling)
     times = []
     for _ in range(3):
         engine.reset()
-        [answer] = engine.generate([prompt], max_new_tokens=tokens, ignore_eos=True, temperature=0)
+        [answer] = engine.generate([prompt], max_new_tokens=tokens, **sampling)
         times.append(answer.stats.decode_seconds / answer.stats.steps)
     engine.release_cache()
     return min(times)
@@ -42,13 +48,14 @@ def main() -> None:
     prompt = np.random.default_rng(0).integers(config.vocab_size, size=args.context).tolist()
 
     title = f"{args.model} on {jax.devices()[0].device_kind}, {bandwidth:.0f} GB/s"
-    print_header(title, ["Step", "ms", "Plain steps", "Share of bandwidth"])
-    plain = None
-    for nodes in (1, *args.nodes):
-        engine = specjax.load(model, "lookup" if plain else None, draft_tokens=nodes - 1)
-        seconds = step_seconds(engine, prompt, args.tokens)
-        name, plain = f"lookup, {nodes} nodes" if plain else "plain", plain or seconds
-        print_row(name, 1e3 * seconds, seconds / plain, read / seconds / bandwidth / 1e9)
+    print_header(title, ["Step", "Sampling", "ms", "Plain steps", "Share of bandwidth"])
+    for label, sampling in SAMPLING.items():
+        plain = None
+        for nodes in (1, *args.nodes):
+            engine = specjax.load(model, "lookup" if plain else None, draft_tokens=nodes - 1)
+            seconds = step_seconds(engine, prompt, args.tokens, **sampling)
+            name, plain = f"lookup, {nodes} nodes" if plain else "plain", plain or seconds
+            print_row(name, label, 1e3 * seconds, seconds / plain, read / seconds / bandwidth / 1e9)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax import disk_cache
 from specjax.decoding.programs import Programs
-from specjax.disk_cache import Folder, fingerprint, open_folder
+from specjax.runtime import disk_cache
+from specjax.runtime.disk_cache import Folder, fingerprint, open_folder
 from tests.decoding.cases import load_adaptive
 from tests.support import ROOT, TARGETS
 

@@ -6,9 +6,10 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import specjax
@@ -27,6 +28,9 @@ GREEDY = (
     "llama.cpp, plain",
     "llama.cpp, n-gram",
     "llama.cpp, draft model and n-gram",
+    "llama.cpp, draft model and n-gram, -fa off",
+    "llama.cpp, draft model and n-gram, F16",
+    "llama.cpp, draft model and n-gram, F16, -fa off",
     "transformers, plain",
     "transformers, prompt lookup",
     "transformers, draft model",
@@ -42,16 +46,20 @@ PREFILL = ("specjax, plain", "specjax, lookup", "llama.cpp, plain", "transformer
 
 
 def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
-    target, draft = folder / "target.gguf", folder / "draft.gguf"
+    target, half, draft = (folder / f"{name}.gguf" for name in ("bf16", "f16", "draft"))
     # Like specjax, llama.cpp drafts with 8-bit weights.
-    for conversion in ((args.model, target), (args.draft_model, draft, "Q8_0")):
+    for conversion in (
+        (args.model, target),
+        (args.model, half, "F16"),
+        (args.draft_model, draft, "Q8_0"),
+    ):
         subprocess.run([args.peer_python, systems.HERE / "to_gguf.py", *conversion], check=True)
     ours = partial(partial, systems.specjax_system, specjax.load_model(args.model))
 
-    def llama(options: str = "", slots: int = 1) -> System:
+    def llama(options: str = "", slots: int = 1, weights: Path = target) -> System:
         sizes = ["-np", slots, "-c", 2048 + 512 * slots, "--kv-unified", "--cache-ram", 0]
         drafts = ["-md", draft] if "draft-simple" in options else []
-        options = ["-m", target, *sizes, *drafts, *options.split()]
+        options = ["-m", weights, *sizes, *drafts, *options.split()]
         return partial(systems.llama_cpp_system, args.llama_server, options)
 
     def transformers(**options: object) -> System:
@@ -60,6 +68,7 @@ def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
 
     ngram = "--spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}".format
     chain = f"--spec-draft-n-max {args.llama_drafts} --spec-draft-p-min {args.llama_p_min}"
+    both = f"--spec-type ngram-simple,draft-simple {ngram(4, args.llama_drafts)} {chain}"
     return {
         "specjax, plain": ours(None),
         "specjax, lookup": ours("lookup"),
@@ -69,9 +78,10 @@ def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
         "llama.cpp, n-gram": llama(
             f"--spec-type ngram-simple {ngram(3, min(args.llama_drafts, 5))}"
         ),
-        "llama.cpp, draft model and n-gram": llama(
-            f"--spec-type ngram-simple,draft-simple {ngram(4, args.llama_drafts)} {chain}"
-        ),
+        "llama.cpp, draft model and n-gram": llama(both),
+        "llama.cpp, draft model and n-gram, -fa off": llama(f"{both} -fa off"),
+        "llama.cpp, draft model and n-gram, F16": llama(both, weights=half),
+        "llama.cpp, draft model and n-gram, F16, -fa off": llama(f"{both} -fa off", weights=half),
         "llama.cpp, sampled draft model": llama(
             f"--spec-type draft-simple --spec-draft-sampling probabilistic {chain}"
         ),
@@ -127,12 +137,19 @@ class Comparison:
     def _run(self, names: Sequence[str], job: Job) -> Iterator[tuple[str, list[Answer], float]]:
         copies = len(job.prompts) if job.together else 1
         warm_up = replace(job, prompts=[self._workload.warm_up[-4:]] * copies, tokens=3)
-        for name in (name for name in names if re.search(self._args.only, name)):
-            with self._systems[name](warm_up) as run:
-                started = time.perf_counter()
-                answers = run(job)
-                seconds = time.perf_counter() - started
-            yield name, answers, seconds
+        names = [name for name in names if re.search(self._args.only, name)]
+        # A shared machine's speed drifts, so systems take turns where they fit in memory together.
+        apart = [name for name in names if job.together or name.startswith("transformers")]
+        turns = [job] if job.together else [replace(job, prompts=[p]) for p in job.prompts]
+        for group in ([name for name in names if name not in apart], *([name] for name in apart)):
+            answers, seconds = {name: [] for name in group}, dict.fromkeys(group, 0.0)
+            with ExitStack() as stack:
+                runs = {name: stack.enter_context(self._systems[name](warm_up)) for name in group}
+                for turn, (name, run) in product(turns, runs.items()):
+                    started = time.perf_counter()
+                    answers[name] += run(turn)
+                    seconds[name] += time.perf_counter() - started
+            yield from ((name, answers[name], seconds[name]) for name in group)
 
 
 def speed(answers: Sequence[Answer]) -> float:

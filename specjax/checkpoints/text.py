@@ -14,7 +14,7 @@ class TextBuilder:
         self.text = ""
         self._stops, self._searched = stops, 0
         self._tokenizer, self._context = tokenizer, context
-        self._piece_lengths: list[int] = []
+        self._pieces: list[str] = []
 
     @cached_property
     def _decoder(self) -> IncrementalDecoder | None:
@@ -22,23 +22,23 @@ class TextBuilder:
 
     def add(self, token: int, *, may_stop: bool) -> bool:
         """Appends a token. If it completes a stop string, cuts the text there and returns True."""
-        before = len(self.text)
-        self.text += self._decoder.add([token]) if self._decoder else ""
+        self._pieces.append(self._decoder.add([token]) if self._decoder else "")
+        self.text += self._pieces[-1]
         known = self.text + (self._decoder.held() if self._decoder and self._stops else "")
         starts = (known.find(stop, max(self._searched - len(stop) + 1, 0)) for stop in self._stops)
         cut = min((start for start in starts if start >= 0 and may_stop), default=None)
         self._searched = len(known)
         if cut is not None:
-            self.text = known[:cut]
-        self._piece_lengths.append(max(len(self.text) - before, 0))
+            self.text, starts_at = known[:cut], accumulate(map(len, self._pieces[:-1]), initial=0)
+            self._pieces = [self.text[start:end] for start, end in pairwise([*starts_at, None])]
         return cut is not None
 
     def finish(self, tokens: Sequence[int], *, stop_token: bool) -> None:
         """Appends the last tokens, a `stop_token` without text, and any unfinished character."""
         pieces = self._decoder.pieces(tokens) if self._decoder else [""] * len(tokens)
         rest = self._decoder.flush() if self._decoder else ""
-        self._piece_lengths += [*map(len, pieces), *[0] * stop_token]
-        self._piece_lengths[-1] += len(rest)
+        self._pieces += pieces + [""] * stop_token
+        self._pieces[-1] += rest
         self.text += "".join(pieces) + rest
 
     def settled(self) -> str:
@@ -52,5 +52,4 @@ class TextBuilder:
         return self.text[: len(self.text) - max(starts, default=0)]
 
     def pieces(self) -> list[str]:
-        ends = accumulate(self._piece_lengths, initial=0)
-        return [self.text[start:end] for start, end in pairwise(ends)]
+        return list(self._pieces)

@@ -131,7 +131,7 @@ class IncrementalDecoder:
             elif (piece := self.add([token])) and usual:
                 known[token] = piece
             pieces.append(piece)
-        whole = self._tokenizer.decode([*start[0], *start[1], *token_ids])
+        whole = self._tokenizer.backend.decode([*start[0], *start[1], *token_ids])
         if whole == self._tokenizer.decode(start[0]) + "".join(pieces) + self._pending_text():
             return pieces
         self._context, self._pending = start

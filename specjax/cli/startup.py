@@ -11,13 +11,13 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from specjax import disk_cache
 from specjax.cli.options import DeviceOptions, LoadOptions, PromptOptions, SamplingOptions
 from specjax.decoding import Engine, load
 from specjax.drafters import load_drafter
 from specjax.models.sharding import create_mesh
 from specjax.prompts import Row, read_rows
 from specjax.report import progress_bar
+from specjax.runtime import disk_cache
 from specjax.sampling import SamplingParams
 
 

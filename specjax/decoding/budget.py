@@ -5,7 +5,7 @@ its time. Within a step, that is a price for each draft. Between steps, it is th
 fastest program, with plain decoding among them.
 """
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ import numpy as np
 
 from specjax.decoding.sizes import Sizes, StepShape, tree_sizes
 from specjax.drafters import Members, Mixture
-from specjax.hardware import branches_are_free, hardware
 from specjax.sampling import SamplingNeeds
 
 # The choice of program is a bandit with discounted evidence (Garivier and Moulines, 2011).
@@ -85,14 +84,15 @@ class Budget:
         self._line_ups = drafter.line_ups() if drafter and sizes.max_drafts else []
         self.adapts = bool(self._line_ups) and not (fixed or untimed)
         self._arms: dict[tuple[int, int, Members], _Arm] = {}
-        self.on_cpu, self._branches = hardware() == "cpu", branches_are_free()
+        self._shapes: dict[Hashable, list[StepShape]] = {}
         # The most prompt tokens of a step. A CPU's arithmetic is already saturated by a few.
-        self.chunk = 128 if self.on_cpu else 2048
+        self.chunk = 128 if self._sizes.on_cpu else 2048
         # An accelerator computes a program's padding too. A CPU's curve is a guess until measured.
-        self._curve = CostCurve({1: 1, 4: 1, 32: 3} if self.on_cpu else {1: 1})
+        self.set_curve(CostCurve({1: 1, 4: 1, 32: 3} if self._sizes.on_cpu else {1: 1}))
 
     def set_curve(self, curve: CostCurve) -> None:
-        self._curve = curve
+        self.curve, rows = curve, np.arange(self._sizes.rows + 1)
+        self._first_prices = (rows * (curve(rows + 1) / curve(rows) - 1)).tolist()
         self._arms.clear()
 
     def reset(self) -> None:
@@ -118,7 +118,7 @@ class Budget:
     def wishes(self, load: Load, limit: int) -> tuple[list[StepShape], list[StepShape]]:
         """The decode steps for this load, and for what it may become by the length `limit`."""
         later = [load._replace(longest=min(2 * load.longest, limit))]
-        if not self.on_cpu:  # There a batch drains sooner than a program compiles.
+        if not self._sizes.on_cpu:  # There a batch drains sooner than a program compiles.
             later += [load._replace(rows=4**n) for n in range(9) if 4**n < load.rows]
         return self._decode_shapes(load), [s for each in later for s in self._decode_shapes(each)]
 
@@ -144,8 +144,8 @@ class Budget:
         if not (self.adapts and shape.drafts and load.decoding) or shape.kind == "propose":
             return np.full(shape.total_drafts, -1, np.float32)
         tokens = min(load.decoding + load.unread, shape.reads)
-        marginal = np.diff(self._curve(tokens + np.arange(shape.total_drafts + 1)))
-        rate = self._speedup(shape.rows) * load.decoding / self._curve(load.decoding)
+        marginal = np.diff(self.curve(tokens + np.arange(shape.total_drafts + 1)))
+        rate = self._speedup(shape.rows) * load.decoding / self.curve(load.decoding)
         return (rate * marginal).astype(np.float32)
 
     def record(self, shape: StepShape, rows: int, tokens: float, seconds: float) -> None:
@@ -155,7 +155,7 @@ class Budget:
             kept = 1 - 1 / (RUNNING_MEMORY if arm is ran else RESTING_MEMORY)
             arm.tokens, arm.time = kept * arm.tokens + 1e-9, kept * arm.time + 1e-9 * seconds
         ran.tokens += tokens
-        ran.time += seconds / float(self._curve(rows))
+        ran.time += seconds / float(self.curve(rows))
 
     def _promise(self, shape: StepShape, optimism: float) -> tuple[float, int, int]:
         """A program's speed as far as it can be hoped for. Untried ones come first."""
@@ -173,8 +173,9 @@ class Budget:
         return max(speeds) * plain.time / plain.tokens
 
     def _is_hopeless(self, load: Load) -> bool:
-        now, with_draft = self._curve(np.array([load.rows, load.rows + 1]))
-        return self.adapts and (with_draft / now - 1) * load.rows >= HOPELESS_PRICE
+        return not self._line_ups or (
+            self.adapts and self._first_prices[load.rows] >= HOPELESS_PRICE
+        )
 
     def _usable(self, ready: Iterable[StepShape], load: Load) -> Iterable[StepShape]:
         width = self._sizes.width_bucket(load.longest)
@@ -188,19 +189,27 @@ class Budget:
     def _static(self, needs: SamplingNeeds, kind: str) -> SamplingNeeds:
         """What a program must be compiled for. Where branches are free, each has all stages."""
         stages = needs.stages if kind == "prefill" else needs.stages - {"prompt logprobs"}
-        return needs._replace(stages=frozenset() if self._branches else stages)
+        return needs._replace(stages=frozenset() if self._sizes.branches else stages)
 
     def _decode_shapes(self, load: Load) -> list[StepShape]:
         rows, width = self._sizes.row_bucket(load.rows), self._sizes.width_bucket(load.longest)
-        plain = StepShape("decode", rows, rows, width, self._static(load.needs, "decode"))
-        if not self._line_ups or self._is_hopeless(load):
+        key = rows, width, self._static(load.needs, "decode"), self._is_hopeless(load)
+        if key not in self._shapes:
+            self._shapes[key] = self._list_shapes(*key)
+        return self._shapes[key]
+
+    def _list_shapes(
+        self, rows: int, width: int, needs: SamplingNeeds, hopeless: bool
+    ) -> list[StepShape]:
+        plain = StepShape("decode", rows, rows, width, needs)
+        if hopeless:
             return [plain]
 
         def drafting(members: Members, drafts: int, total: int) -> StepShape:
             return replace(plain, members=members, drafts=drafts, total_drafts=total)
 
         (everyone, *fewer), most = self._line_ups, self._sizes.max_drafts
-        small, *larger = tree_sizes(rows, most, self.on_cpu)
+        small, *larger = tree_sizes(rows, most, self._sizes.on_cpu)
         if not self.adapts:
             drafts = most if self._fixed else small[0]
             return [drafting(everyone, drafts, rows * drafts)]

@@ -21,6 +21,7 @@ from specjax.decoding.completion import Completion
 from specjax.decoding.request import Request
 from specjax.decoding.runner import Weights
 from specjax.report import StatusLine
+from specjax.runtime.compile_queue import submit_or_run
 from specjax.sampling import SamplingNeeds
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class Call:
 
     def _notify(self) -> None:
         if on_event := self.on_event:
-            with suppress(RuntimeError):  # The reader's event loop, or Python, has shut down.
+            with suppress(RuntimeError):  # The reader's event loop has closed.
                 on_event()
 
     def read(self, *, uses_screen: bool = True) -> Generator[Request]:
@@ -147,7 +148,7 @@ class Answers(Future[list[Completion]]):
             call.on_event = None
             if event.error:
                 call.scheduler.cancel(call)
-            _CALLBACKS.submit(self._resolve, [event] if event.error else self._requests)
+            submit_or_run(_CALLBACKS, self._resolve, [event] if event.error else self._requests)
 
     def _resolve(self, requests: list[Request]) -> None:
         with suppress(InvalidStateError):  # It was cancelled meanwhile.

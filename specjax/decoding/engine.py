@@ -24,7 +24,6 @@ from specjax.decoding.scheduler import Scheduler
 from specjax.decoding.sizes import EngineSettings, count_bytes, size_engine
 from specjax.drafters import Mixture
 from specjax.models import Decoder
-from specjax.models.sharding import use_mesh
 from specjax.prompts import is_conversation
 from specjax.structures import SpeculativeProposals
 
@@ -46,8 +45,7 @@ class Engine:
         self._drafter, self._settings = drafter, settings
         self._sizes = sizes = size_engine(model, drafter, settings)
         tiny = count_bytes(model) < TINY_MODEL_BYTES
-        with use_mesh(model.mesh):
-            budget = Budget(sizes, drafter, fixed=settings.draft_tokens is not None, untimed=tiny)
+        budget = Budget(sizes, drafter, fixed=settings.draft_tokens is not None, untimed=tiny)
         runner = Runner(Programs(model, drafter, sizes, settings))
         self._weights = runner.weights(0, model, drafter)
         self._requests = RequestMaker(model, sizes, settings.verifier == "gumbel")

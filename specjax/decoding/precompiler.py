@@ -1,5 +1,6 @@
 """What is compiled when: at once what a request waits for, and the rest while decoding goes on."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,13 +17,14 @@ class Precompiler:
         """Nothing is compiled ahead in the first `patience` steps."""
         self._runner, self._programs, self._budget = runner, runner.programs, budget
         self._patience = patience
-        self._threads = agree(runner.programs.mesh, min(max(usable_cores() // 4, 1), 8))
+        mesh, sizes = runner.programs.mesh, runner.programs.sizes
+        self._threads = agree(mesh, min(max(usable_cores() // 4, 1), 8))
         self._urgent: Sequence[Key] = ()
         self._wishes: list[Key] = []
         self._prefill_wish: list[Key] = []
         self._is_lacking = False
         self._waited = self._waiting_since = 0.0
-        self._lacks_curve = budget.adapts and budget.on_cpu and runner.programs.mesh is None
+        self._lacks_curve = budget.adapts and sizes.on_cpu and mesh is None
         self._timing: Iterator[None] | None = None
 
     @property
@@ -31,8 +33,11 @@ class Precompiler:
         return self._waited + (self._waiting_since and time.perf_counter() - self._waiting_since)
 
     @property
-    def can_time(self) -> bool:
-        return self._timing is not None and TIMED_PASS in self._programs.ready
+    def is_done(self) -> bool:
+        programs = self._programs
+        is_timing = self._timing is not None and TIMED_PASS in programs.ready
+        settled = (key in programs.ready or key in programs.failed for key in self._wishes)
+        return not (programs.pending or is_timing) and all(settled)
 
     def require(self, keys: Sequence[Key]) -> BaseException | None:
         """Starts on those that are missing. Returns the error of one that failed."""
@@ -75,7 +80,9 @@ class Precompiler:
     def work(self, finish_step: Callable[[], object]) -> bool:
         """Starts the next programs, or times one pass on an idle device and returns True."""
         programs = self._programs
-        if self._timing and self.can_time and not programs.pending:
+        if not threading.main_thread().is_alive():  # Python would wait for all of it at its exit.
+            self._wishes, self._timing = [], None
+        if self._timing and TIMED_PASS in programs.ready and not programs.pending:
             finish_step()
             if next(self._timing, False) is False:
                 self._timing = None

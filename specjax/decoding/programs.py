@@ -1,8 +1,7 @@
 """An engine's compiled programs: from disk if they are there, and otherwise on other threads."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,12 +14,13 @@ from specjax.attention import RaggedBatch
 from specjax.decoding.budget import TIMED_TOKENS
 from specjax.decoding.sizes import EngineSettings, Sizes, StepShape
 from specjax.decoding.step import Arrivals, Rows, State, admit, empty_state, step
-from specjax.disk_cache import fingerprint, open_folder
 from specjax.drafters import Mixture
-from specjax.hardware import branches_are_free, compiler_options, hardware
+from specjax.hardware import compiler_options
 from specjax.models import Decoder
 from specjax.models.replicas import across_replicas, spans_hosts
 from specjax.models.sharding import use_mesh
+from specjax.runtime.compile_queue import CompileQueue
+from specjax.runtime.disk_cache import fingerprint, open_folder
 from specjax.sampling import SamplingBatch, SamplingNeeds
 from specjax.sampling.table import SettingsTable
 
@@ -30,7 +30,7 @@ Key = StepShape | str
 _ARRIVAL_TOKENS = 2048
 
 
-class Programs:
+class Programs(CompileQueue):
     """Each is called with flat weights, flat state that it takes over, and one tuple of inputs.
 
     Only shapes are kept of `target` and `drafter`, so they may be abstract.
@@ -39,6 +39,7 @@ class Programs:
     def __init__(
         self, target: Decoder, drafter: Mixture | None, sizes: Sizes, settings: EngineSettings
     ) -> None:
+        super().__init__()
         self.mesh, self.sizes, self._settings = target.mesh, sizes, settings
         self.placement = jax.tree.leaves(target)[0].sharding
         if self.mesh is not None:
@@ -46,11 +47,6 @@ class Programs:
         self._structure: Any = jax.tree.structure((target, drafter))
         self._weights = list(map(self._abstract, jax.tree.leaves((target, drafter))))
         self._target = jax.tree.unflatten(self._structure, self._weights)[0]
-        self.ready: dict[Key, jax.stages.Compiled] = {}
-        self.pending: dict[Key, Future[jax.stages.Compiled]] = {}
-        self.failed: dict[Key, BaseException] = {}
-        self.on_done: Callable[[], None] = lambda: None
-        self._threads = ThreadPoolExecutor(32, "specjax-compile")
         self._start_lock = threading.Lock()
         self._start: jax.stages.Compiled | None = None
         # Hosts tune a program together, so none may skip its compilation.
@@ -60,22 +56,8 @@ class Programs:
     def steps(self) -> list[StepShape]:
         return [key for key in self.ready if isinstance(key, StepShape)]
 
-    def request(self, key: Key) -> None:
-        if key not in self.ready and key not in self.pending:
-            self.pending[key] = self._threads.submit(self._build, key)
-            self.pending[key].add_done_callback(lambda _: self.on_done())
-
-    def collect(self, done: Sequence[Any]) -> None:
-        """Takes over those pending programs that are `done`, on process 0 at least."""
-        for key in [key for key, flag in zip(self.pending, done) if flag]:
-            future = self.pending.pop(key)
-            if error := future.exception():
-                self.failed[key] = error
-            else:
-                self.ready[key] = future.result()
-
     def lower(self, key: Key, name: str = "specjax") -> jax.stages.Lowered:
-        state = [] if key in (START, TIMED_PASS) else self._build(START).out_info[0]
+        state = [] if key in (START, TIMED_PASS) else self.build(START).out_info[0]
         with use_mesh(self.mesh):
             inputs = self._blank_inputs(key)
             if self.sizes.replicas > 1:
@@ -108,9 +90,13 @@ class Programs:
                 self._weights,
             )
 
+    def as_settings(self, columns: Mapping[str, Any], needs: SamplingNeeds) -> SamplingBatch:
+        stages = None if self.sizes.branches else needs.stages
+        return SamplingBatch(**columns, top_width=needs.top, stages=stages)
+
     def blank_arrivals(self) -> Arrivals:
         # Each entry copies a page of every cache, needed or not, which a CPU would feel.
-        count = 1 if hardware() == "cpu" else 8
+        count = 1 if self.sizes.on_cpu else 8
         columns = np.zeros((len(Arrivals._fields) - 1, count), np.int32)
         columns[0] = self.sizes.rows
         block = min(_ARRIVAL_TOKENS, self.sizes.max_length)
@@ -145,10 +131,10 @@ class Programs:
     def _blank_inputs(self, key: Key) -> tuple[Any, ...]:
         if isinstance(key, StepShape):
             columns = SettingsTable(self.sizes.rows + 1).columns(key.needs)
-            return as_settings(columns, key.needs), self.blank_rows(key)
+            return self.as_settings(columns, key.needs), self.blank_rows(key)
         return {ADMIT: (self.blank_arrivals(),), TIMED_PASS: (np.ones(1, np.int32),)}.get(key, ())
 
-    def _build(self, key: Key) -> jax.stages.Compiled:
+    def build(self, key: Key) -> jax.stages.Compiled:
         if key != START:
             return self._load_or_compile(key)
         with self._start_lock:  # The others take the placement of their state from this one.
@@ -158,7 +144,7 @@ class Programs:
     def _load_or_compile(self, key: Key) -> jax.stages.Compiled:
         if self._folder is None:
             return self.lower(key).compile()
-        options = self._settings.attention, self._settings.verifier, branches_are_free()
+        options = self._settings.attention, self._settings.verifier
         about = self._structure, self._weights, self.sizes, options, key
         return self._folder.compiled(about, partial(self.lower, key), self.placement)
 
@@ -169,8 +155,3 @@ class Programs:
         return jax.ShapeDtypeStruct(
             aval.shape, aval.dtype, sharding=own if placed else self.placement
         )
-
-
-def as_settings(columns: Mapping[str, Any], needs: SamplingNeeds) -> SamplingBatch:
-    stages = None if branches_are_free() else needs.stages
-    return SamplingBatch(**columns, top_width=needs.top, stages=stages)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax.decoding.pages import PagePool
+from specjax.attention.page_pool import PagePool
 from specjax.decoding.request import Request
 from specjax.decoding.runner import Arrival
 from specjax.decoding.sizes import Sizes
@@ -110,19 +110,20 @@ class Replica:
         for request, end, chunk in zip(requests, np.cumsum(chunks), chunks):
             if not request.done:
                 request.take_chunk(logprobs[end - chunk : end])
-        news = requests[: len(chunks)]
-        columns = (verdict.token_ids, verdict.counts, verdict.stopped, verdict.finite)
-        results = zip(requests, *(column.tolist() for column in columns))
-        for row, (request, ids, count, stopped, finite) in enumerate(results):
-            if request.done or request.error:
-                continue
-            if count:
-                request.take_tokens(ids[:count], stopped)
+        for row in np.flatnonzero(~verdict.finite):
+            requests[row].fail_on_logits()
+        # Flat lists, since one for each row and step would keep the garbage collector busy.
+        emitted, end, news = verdict.token_ids >= 0, 0, requests[: len(chunks)]
+        ids = verdict.token_ids[emitted].tolist()
+        scores = verdict.logprobs[emitted].tolist() if len(verdict.logprobs) else []
+        results = zip(requests, verdict.counts.tolist(), verdict.stopped.tolist())
+        for row, (request, count, stopped) in enumerate(results):
+            start, end = end, end + count
+            if count and not (request.done or request.error):
+                request.take_tokens(ids[start:end], stopped)
                 if request.params.logprobs is not None:
-                    request.take_logprobs(verdict, row)
-            elif not finite:
-                request.fail_on_logits()
-            if row >= len(chunks) and (request.finish_reason or request.watched or not finite):
+                    request.take_logprobs(scores[start:end], verdict, row)
+            if (request.finish_reason or request.watched or request.error) and row >= len(chunks):
                 news.append(request)
         for request in news[: len(chunks)]:
             if request.prefilled == request.prefill_end and not (request.done or request.error):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -81,8 +82,11 @@ class Request:
 
     @property
     def from_draft(self) -> list[bool]:
-        flags = [flag for length in self.step_lengths for flag in [True] * (length - 1) + [False]]
-        return [*flags[:-1], True] if self.ends_in_draft else flags
+        ends = list(accumulate(self.step_lengths, initial=0))
+        flags = [True] * ends[-1]
+        for end in ends[1 : len(ends) - self.ends_in_draft]:
+            flags[end - 1] = False
+        return flags
 
     def take_chunk(self, logprobs: np.ndarray) -> None:
         """Notes that a chunk was read, with the logprob of the token after each of its own."""
@@ -103,22 +107,24 @@ class Request:
                     self.ends_in_draft, self.finish_reason = count < len(ids), "stop"
                     ids, stopped = ids[:count], False
                     break
-        self.tokens.extend(ids)
+        self.tokens.fromlist(ids)
         self.step_lengths.append(len(ids))
         if (stopped or len(self.tokens) == self.max_length) and not self.finish_reason:
             self.finish_reason, self.ends_in_stop_token = "stop" if stopped else "length", stopped
             if self.watched:
                 self.text.finish([], stop_token=stopped)
 
-    def take_logprobs(self, verdict: Verdict, row: int) -> None:
+    def take_logprobs(self, logprobs: list[float], verdict: Verdict, row: int) -> None:
         """Of the tokens that the last step added."""
         count, top = self.step_lengths[-1], self.params.logprobs
-        self.logprobs += verdict.logprobs[row, :count].tolist()
+        self.logprobs += logprobs[:count]
         if top:
-            ids, logprobs = verdict.top_ids[row, :count, :top], verdict.top_logprobs[row, :count]
-            self.top_logprobs += map(dict, map(zip, ids.tolist(), logprobs.tolist()))
+            ids, best = verdict.top_ids[row, :count, :top], verdict.top_logprobs[row, :count]
+            self.top_logprobs += map(dict, map(zip, ids.tolist(), best.tolist()))
 
     def fail_on_logits(self) -> None:
+        if self.done:  # A stop string ended it before this step.
+            return
         self.error = FloatingPointError(
             f"The model gave non-finite logits for {self.name}, at or before token "
             f"{len(self.tokens)}. Check its weights, or use a wider dtype."

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjax.decoding.programs import ADMIT, START, TIMED_PASS, Key, Programs, as_settings
+from specjax.decoding.programs import ADMIT, START, TIMED_PASS, Key, Programs
 from specjax.decoding.sizes import StepShape
 from specjax.decoding.step import Rows, is_paged
 from specjax.drafters import Mixture
@@ -93,7 +93,7 @@ class Runner:
         for name, column in self._settings.columns(shape.needs).items():
             if name not in uploaded:
                 uploaded[name] = self._upload(column.reshape(*replicas, -1, *column.shape[1:]))
-        settings = as_settings(uploaded, shape.needs)
+        settings = self.programs.as_settings(uploaded, shape.needs)
         return self._call(shape, weights, settings, self._join(rows))
 
     def fetch(self, outputs: Any) -> list[Any]:

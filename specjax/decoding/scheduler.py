@@ -6,10 +6,10 @@ the step before it.
 
 import bisect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from specjax.decoding.replica import Launched, Replica
 from specjax.decoding.request import Request
 from specjax.decoding.runner import Arrival, Runner
 from specjax.decoding.sizes import StepShape
-from specjax.decoding.worker import Worker
+from specjax.runtime.worker import Worker
 from specjax.sampling import SamplingNeeds
 
 _VERSION = attrgetter("version")
@@ -47,15 +47,16 @@ class Scheduler(Worker):
         self._programs, self._sizes = runner.programs, runner.programs.sizes
         self.replicas = [Replica(self._sizes) for _ in range(self._sizes.replicas)]
         self._queue: list[Call] = []  # Those with waiting requests, the oldest weights first.
+        self._calls: set[Call] = set()  # Those with running requests.
         self._version = 0
         self._flight: _Flight | None = None
         self._last_shape: StepShape | None = None
         self._step_clock = self._mark = 0.0
-        super().__init__(runner.programs)
+        super().__init__(runner.programs, runner.programs.mesh)
 
     @property
     def running(self) -> list[Request]:
-        return [request for replica in self.replicas for request in replica.running]
+        return list(chain.from_iterable(replica.running for replica in self.replicas))
 
     @property
     def compiling(self) -> bool:
@@ -69,7 +70,7 @@ class Scheduler(Worker):
 
     def drop(self, call: Call) -> None:
         """Ends what is left of a call. A step in flight may still compute its rows, in vain."""
-        for request in [request for request in self.running if request.call is call]:
+        for request in [request for request in self.running if request in call.running]:
             self._unseat(request)
             request.done = True
         if call in self._queue:
@@ -85,15 +86,15 @@ class Scheduler(Worker):
             self.budget.reset()
 
     def has_work(self) -> bool:
-        return bool(self._queue) or any(replica.running for replica in self.replicas)
+        return bool(self._queue or self._calls)
 
     def is_settled(self) -> bool:
-        return not (self.compiling or self._precompiler.can_time)
+        return self._precompiler.is_done
 
     def turn(self) -> bool:
         self._reserve_pages()
         self._seat_waiting()
-        self._precompiler.note_activity(any(replica.running for replica in self.replicas))
+        self._precompiler.note_activity(bool(self._calls))
         flight = self._launch()
         landed = self._land()
         self._flight = flight
@@ -146,7 +147,7 @@ class Scheduler(Worker):
             return self.wake()
         if not calls or START not in self._programs.ready or ADMIT not in self._programs.ready:
             return
-        if calls[0].version != self._version and not self.running:
+        if calls[0].version != self._version and not self._calls:
             self._version = calls[0].version
             self.replicas = [Replica(self._sizes) for _ in self.replicas]  # No prefix still holds.
         arrivals: list[list[Arrival]] = [[] for _ in self.replicas]
@@ -154,14 +155,14 @@ class Scheduler(Worker):
         has_room = calls[0].version == self._version and all(self._seat(c, arrivals) for c in calls)
         if any(arrivals):
             self.runner.admit(self.running[0].call.weights, arrivals)
-        elif not has_room and any(call.paused for call in {r.call for r in self.running}):
+        elif not has_room and any(call.paused for call in self._calls):
             self._preempt(lambda request: request.call.paused)
 
     def _programs_for(self, calls: list[Call]) -> list[Key]:
         """What these calls need in order to join. The rows that run go on meanwhile."""
         if not calls:
             return []
-        needs = _needs([*calls, *(request.call for request in self.running)])
+        needs = _needs([*calls, *self._calls])
         rows = self._sizes.row_bucket(self._demand())
         keys: list[Key] = [START, ADMIT]
         if self.budget.room(self._programs.steps, needs) < rows:
@@ -173,7 +174,7 @@ class Scheduler(Worker):
         """Seats what it can of a call. Returns False if there is no room for any other."""
         if call.proposes and self.budget.propose_shape() not in self._programs.ready:
             return True
-        room = self.budget.room(self._programs.steps, _needs([call, *self._calls()]))
+        room = self.budget.room(self._programs.steps, _needs([call, *self._calls]))
         for request in list(islice(call.waiting, 4 * self._sizes.rows * len(self.replicas))):
             index, replica = min(enumerate(self.replicas), key=lambda pair: len(pair[1].running))
             # No more than the next step can read, so that later ones find their prefixes cached.
@@ -190,6 +191,7 @@ class Scheduler(Worker):
             request.compile_seconds += self._precompiler.clock
             request.charged_until = self._step_clock
             call.running.add(request)
+            self._calls.add(call)
             call.waiting.remove(request)
         if not call.waiting:
             self._queue.remove(call)
@@ -198,7 +200,7 @@ class Scheduler(Worker):
     def _launch(self) -> _Flight | None:
         if not (running := self.running):
             return None
-        calls, weights, budget = self._calls(), running[0].call.weights, self.budget
+        calls, weights, budget = self._calls, running[0].call.weights, self.budget
         load = Load(
             rows=max(len(replica.running) for replica in self.replicas),
             decoding=max(replica.decoding for replica in self.replicas),
@@ -222,7 +224,7 @@ class Scheduler(Worker):
         # Where a launch blocks, its time belongs to its own step and not to the one in flight.
         self._mark = self._mark + (now - started) if self._flight else now
         # A program's first step in a row may catch a drafter up, and compiling takes a CPU's cores.
-        is_typical = shape == self._last_shape and not (budget.on_cpu and self.compiling)
+        is_typical = shape == self._last_shape and not (self._sizes.on_cpu and self.compiling)
         self._last_shape = shape
         if not proposing:
             expected = load._replace(rows=self._demand()) if load.unread else load
@@ -264,6 +266,8 @@ class Scheduler(Worker):
         next(replica for replica in self.replicas if request in replica.running).unseat(request)
         request.charge(self._step_clock)
         request.call.running.remove(request)
+        if not request.call.running:
+            self._calls.remove(request.call)
 
     def _fail_waiting(self, calls: list[Call], error: BaseException) -> None:
         for call in calls:
@@ -273,9 +277,6 @@ class Scheduler(Worker):
                 request.error, request.done = error, True
                 call.report(request)
 
-    def _calls(self) -> set[Call]:
-        return {request.call for replica in self.replicas for request in replica.running}
-
     def _demand(self) -> int:
         """The rows that one replica would run if it had seats for all."""
         seats = self._sizes.rows * len(self.replicas)
@@ -283,5 +284,5 @@ class Scheduler(Worker):
         return -(-min(len(self.running) + waiting, seats) // len(self.replicas))
 
 
-def _needs(calls: Any) -> SamplingNeeds:
+def _needs(calls: Iterable[Call]) -> SamplingNeeds:
     return reduce(SamplingNeeds.union, {call.needs for call in calls}, SamplingNeeds())

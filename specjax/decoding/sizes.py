@@ -9,7 +9,7 @@ import jax
 from specjax.attention import PAGE_SIZE
 from specjax.attention.ragged import MAX_TREE_SLOTS
 from specjax.drafters import Members, Mixture, StateSizes
-from specjax.hardware import hardware
+from specjax.hardware import branches_are_free, hardware
 from specjax.models import Decoder, free_bytes, total_bytes
 from specjax.models.replicas import agree, count_replicas
 from specjax.models.sharding import axes_size, split_axes, use_mesh
@@ -60,6 +60,9 @@ class Sizes(StateSizes):
     """Slots past a row's length that drafts may fill."""
     lookahead: int
     """Tokens past a reused prefix that a drafter's cache of that prefix depends on."""
+    on_cpu: bool
+    branches: bool
+    """Whether steps decide at run time which sampling stages to skip."""
 
     def row_bucket(self, rows: int) -> int:
         return min(_power_of_four(rows), self.rows)
@@ -115,11 +118,12 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
             f"{model.config.rope.max_length} positions; use that many or fewer."
         )
     with use_mesh(model.mesh):
+        on_cpu, branches = hardware() == "cpu", branches_are_free()
         most = min(drafter.max_drafts or MAX_TREE_SLOTS, MAX_TREE_SLOTS) if drafter else 0
         if settings.draft_tokens is not None:
             most = min(most, settings.draft_tokens)
         else:
-            most, _ = max(tree_sizes(1, most, hardware() == "cpu"))
+            most, _ = max(tree_sizes(1, most, on_cpu))
         scratch = max(most, drafter.scratch_slots(most)) if drafter else 0
         row_pages = -(-(wanted + scratch) // PAGE_SIZE)
         rows = -(-(settings.batch_size or 0) // replicas) or _default_rows(row_pages)
@@ -135,7 +139,8 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
             f"{budget:,}. Raise cache_bytes or lower max_length."
         )
     lookahead = drafter.lookahead if drafter else 1
-    return Sizes(rows, num_pages, PAGE_SIZE, replicas, max_length, most, scratch, lookahead)
+    limits = max_length, most, scratch, lookahead
+    return Sizes(rows, num_pages, PAGE_SIZE, replicas, *limits, on_cpu, branches)
 
 
 def count_bytes(arrays: Any) -> int:

@@ -32,6 +32,8 @@ class DrafterOptions:
     """The verifier is a ratio rule, so the drafter must propose one chain."""
     fixed_budget: bool = False
     """`draft_tokens` was given, so the drafter should fill its budget."""
+    alone: bool = True
+    """No other drafter shares its tree."""
     max_length: int | None = None
     progress: Callable[[int, int], None] | None = field(default=None, compare=False)
 

@@ -28,6 +28,8 @@ REACH = 10
 """The longest n-gram that is matched."""
 _NO_TOKEN = -2  # Before the text's start. It must not match padding.
 _CHILDREN = 14
+# Even a rejected draft fills the tables, which is worth about this many tokens later on.
+_LESSON = 0.02
 
 # How much each source of candidates counts, fitted to SmolLM2-1.7B's answers to training prompts.
 _TABLE_WEIGHTS = np.array([9, 7, 19, 100, 1.5, 3.7], np.float32)
@@ -45,6 +47,7 @@ class LookupDrafter(SpeculativeProposer):
 
     prompt_candidates = CANDIDATES
     chains = False
+    lesson = 0.0
     vocab_size = 1 << 16
 
     def __init__(self, *, depth: int | None = None, top_k: int | None = None) -> None:
@@ -57,7 +60,9 @@ class LookupDrafter(SpeculativeProposer):
             shape=self.shape.bind(options),
             chains=options.chains,
             vocab_size=vocab_size,
-            prompt_candidates=min(CANDIDATES, vocab_size),
+            # Beside other drafters, filling the tables is not worth extra work.
+            prompt_candidates=min(CANDIDATES, vocab_size) * options.alone,
+            lesson=_LESSON * options.alone,
         )
 
     def init_state(self, sizes: StateSizes) -> RecyclingTables:
@@ -70,9 +75,14 @@ class LookupDrafter(SpeculativeProposer):
             return self._children(state, context, frontier), None
 
         growth, context = self.shape.spine_growth(budget), self.shape.limit(context)
+        if context.prices is not None:
+            context = replace(context, prices=context.prices - self.lesson)
         spine = spine_of(context, *_likely_path(state, context.history, growth.width - 1))
         proposals, _ = grow(context, growth, expand, spine=spine)
-        return replace(proposals, parents=None) if self.shape.top_k == 1 else proposals, state
+        parents = None if self.shape.top_k == 1 else proposals.parents
+        assert proposals.values is not None
+        values = jnp.where(proposals.valid(), jnp.minimum(proposals.values + self.lesson, 1), 0)
+        return replace(proposals, parents=parents, values=values), state
 
     def _children(
         self, tables: RecyclingTables, context: DraftContext, frontier: Frontier

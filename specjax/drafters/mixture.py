@@ -59,6 +59,7 @@ class Mixture(SpeculativeProposer):
         self.max_drafts = sum(limits) if all(limits) else None
 
     def bind(self, target: Decoder, options: DrafterOptions) -> "Mixture":
+        options = replace(options, alone=len(self.members) == 1)
         members = [member.bind(target, options) for member in self.members]
         for member, bound in zip(self.members, members):
             _check_member(type(member).__name__, bound, target)

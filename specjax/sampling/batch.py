@@ -210,7 +210,7 @@ def _bucket(size: int, smallest: int) -> int:
 def _join(name: str, rows: Sequence[np.ndarray]) -> Any:
     """Concatenate one field's rows, padding lists to a common bucket."""
     if name not in LIST_WIDTHS:
-        return np.concatenate(rows)
+        return np.concatenate(rows) if len(rows) > 1 else rows[0]
     width = _bucket(max(row.shape[1] for row in rows), LIST_WIDTHS[name])
     joined = np.full((len(rows), width), PAD, rows[0].dtype)
     for target, row in zip(joined, rows):

@@ -1,6 +1,7 @@
 """The adaptive budget, on a simulated device."""
 
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ from specjax.decoding.budget import Budget, CostCurve, Load
 from specjax.decoding.sizes import Sizes
 from specjax.sampling import SamplingNeeds
 
-SIZES = Sizes(64, 10**4, 64, 1, 32768, max_drafts=31, scratch_slots=31, lookahead=1)
+SIZES = Sizes(64, 10**4, 64, 1, 32768, 31, 31, 1, on_cpu=True, branches=True)
 CURVE = CostCurve({1: 0.06, 8: 0.06, 16: 0.068, 32: 0.132})
 BOTH, LOOKUP, PLAIN = (0, 1), (1,), ()
 
@@ -98,9 +99,10 @@ def test_a_longer_text_finds_a_stand_in_until_its_own_program_is_ready():
     assert budget.choose([first, *later, *now], load(longest=1500)).width == 2048
 
 
-def test_a_gpu_compiles_ahead_for_a_draining_batch(monkeypatch):
-    monkeypatch.setattr("specjax.decoding.budget.hardware", lambda: "hopper")
-    budget = Budget(SIZES, SimpleNamespace(line_ups=lambda: [LOOKUP]), False, False)
+def test_a_gpu_compiles_ahead_for_a_draining_batch():
+    budget = Budget(
+        replace(SIZES, on_cpu=False), SimpleNamespace(line_ups=lambda: [LOOKUP]), False, False
+    )
     ready = [shape for shapes in budget.wishes(load(64), 100) for shape in shapes]
     assert [budget.choose(ready, load(rows)).rows for rows in (64, 17, 16, 3, 1)] == [
         64,

@@ -3,7 +3,6 @@
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from functools import cache
 
 import numpy as np
@@ -72,9 +71,8 @@ def engine(request, target, tmp_path_factory):
         yield engine
 
 
-@contextmanager
-def interrupted(line):
-    """A Ctrl-C before this thread's so many'th line of Python."""
+def interrupt(line, function, *arguments, **keywords):
+    """Calls `function`, with a Ctrl-C after so many lines of Python."""
     lines = iter(range(line))
 
     def trace(frame, event, argument):
@@ -82,12 +80,13 @@ def interrupted(line):
             raise KeyboardInterrupt
         return trace
 
-    with suppress(KeyboardInterrupt):
-        sys.settrace(trace)
-        try:
-            yield
-        finally:
-            sys.settrace(None)
+    sys.settrace(trace)
+    try:
+        function(*arguments, **keywords)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(None)
 
 
 ALL_STAGES = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 2}
@@ -127,8 +126,7 @@ def test_any_interleaving_gives_each_request_its_run_alone(engine, alone, versio
                     unread.append((finisher(stream, first), expected))
                 del stream
             elif action == "interrupt":
-                with interrupted(line):
-                    engine.generate([prompt], params=params)
+                interrupt(line, engine.generate, [prompt], params=params)
             elif action == "update":
                 engine.update_weights(versions[version := 1 - version])
             else:
@@ -160,8 +158,7 @@ def test_an_interrupt_at_any_line_harms_no_paused_call(engine, alone, versions, 
         paused = engine.completions([TEXT[:70]] * 3, params=[PARAMS[0], PARAMS[5], PARAMS[6]])
         answers = dict([next(paused)])
         for line in range(first_line, first_line + 100, 3):
-            with interrupted(line):
-                finish(getattr(engine, method)(TEXT[:3], params=PARAMS[0]))
+            interrupt(line, lambda: finish(getattr(engine, method)(TEXT[:3], params=PARAMS[0])))
         answers.update(paused)
         for index, params in enumerate((PARAMS[0], PARAMS[5], PARAMS[6])):
             assert_same([answers[index]], alone(0, (0, 70), params))

@@ -17,6 +17,7 @@ import pytest
 
 import specjax
 from specjax import SamplingParams, report
+from specjax.decoding.budget import CostCurve
 from specjax.decoding.programs import TIMED_PASS, Programs
 from specjax.decoding.runner import Runner
 from tests.decoding.bigram import SIZE, path_table, write_model
@@ -313,7 +314,9 @@ def test_timing_passes_teach_the_drafter_nothing(model):
 
 def test_prefills_leave_drafting_on_and_a_draining_batch_moves_down(adaptive, steps, monkeypatch):
     # The tiny model's timings are noise, which must not decide here.
-    monkeypatch.setattr("specjax.decoding.budget.CostCurve.__call__", lambda _, n: 1.0 + 0 * n)
+    adaptive.generate("h", max_new_tokens=9)
+    adaptive.reset()
+    adaptive._scheduler.budget.set_curve(CostCurve({1: 1}))
     monkeypatch.setattr("specjax.decoding.budget.Budget.record", lambda *_: None)
     params = [SamplingParams(max_new_tokens=n) for n in (401, *[2] * 12)]
     prompts = [f"{index}" * 100 + "h" for index in range(13)]

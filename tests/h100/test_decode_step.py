@@ -110,7 +110,7 @@ def test_a_plain_step_is_one_cuda_graph():
 )
 def test_experts_on_four_h100s(name, quantize, layers):
     config = published(name, layers)
-    options = {"quantize": quantize, "rows": ROWS}
+    options = {"quantize": quantize, "rows": ROWS, "batch_size": 1024}
     report = compile_for_h100(engine_step, config, None, options, mesh_shape={"model": 4})
     check_step(report)
     # Only the logits are gathered, and only the residual stream is summed, with a shared expert's.

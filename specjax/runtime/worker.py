@@ -1,4 +1,4 @@
-"""The engine's thread, and how other threads and hosts reach it.
+"""An engine's thread, and how other threads and hosts reach it.
 
 On several hosts, every process makes the same calls and takes the same turns. Process 0 decides
 how many commands and programs have arrived by then, and how long the steps took.
@@ -13,16 +13,20 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from specjax.decoding.programs import Programs
+from jax.sharding import Mesh
+
 from specjax.models.replicas import agree, spans_hosts
+from specjax.runtime.compile_queue import CompileQueue
 
 _TURNS_PER_AGREEMENT = 16
 _AGREEMENT_SIZE = 128
 
 
 class Worker(ABC):
-    def __init__(self, programs: Programs) -> None:
-        self._programs, self.spans_hosts = programs, spans_hosts(programs.mesh)
+    """Takes turns while there is work, and runs other threads' commands in between."""
+
+    def __init__(self, programs: CompileQueue, mesh: Mesh | None) -> None:
+        self._compile_queue, self._mesh, self.spans_hosts = programs, mesh, spans_hosts(mesh)
         self._commands: deque[Callable[[], Any]] = deque()
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._when_settled: list[Callable[[], Any]] = []
@@ -116,7 +120,7 @@ class Worker(ABC):
         """Until there is news. Hosts take a turn only for news that all of them will get."""
 
         def has_news() -> bool:
-            done = (future.done() for future in self._programs.pending.values())
+            done = (future.done() for future in self._compile_queue.pending.values())
             return bool(self._commands or ((self.has_work() or self._when_settled) and any(done)))
 
         if not has_news():
@@ -126,12 +130,12 @@ class Worker(ABC):
     def _take_news(self) -> None:
         while not self._wake.empty():
             self._wake.get()
-        done = [future.done() for future in self._programs.pending.values()]
+        done = [future.done() for future in self._compile_queue.pending.values()]
         functions, seconds = zip(*self._to_agree) if self._to_agree else ((), ())
         news, self._to_agree = [len(self._commands), *done, *seconds], []
         if self.spans_hosts:
-            news = agree(self._programs.mesh, news + [0.0] * (_AGREEMENT_SIZE - len(news)))
-        self._programs.collect(news[1 : 1 + len(done)])
+            news = agree(self._mesh, news + [0.0] * (_AGREEMENT_SIZE - len(news)))
+        self._compile_queue.collect(news[1 : 1 + len(done)])
         for function, agreed in zip(functions, news[1 + len(done) :]):
             function(agreed)
         for _ in range(int(news[0])):

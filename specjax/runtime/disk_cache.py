@@ -155,7 +155,7 @@ class _Describer(pickle.Pickler):
 @functools.cache
 def _installation() -> str:
     sources = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         sources.update(path.read_bytes())
     versions = [import_module(name).__version__ for name in _LIBRARIES]
     return repr((sources.hexdigest(), versions, sys.version, _processor()))

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.decoding.pages import PagePool, Prefix
+from specjax.attention.page_pool import PagePool, Prefix
 
 
 def store(pool, tokens):
