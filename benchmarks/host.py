@@ -18,6 +18,7 @@ from benchmarks.workload import DRAFT_MODEL, machine, print_header, print_row
 from specjax.checkpoints import Checkpoint
 from specjax.decoding.programs import Programs
 from specjax.decoding.sizes import StepShape
+from specjax.decoding.step import Outcome
 from specjax.sampling import Verdict
 
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
@@ -37,7 +38,7 @@ def stub(key: Any, text: np.ndarray) -> Any:
         ids[np.arange(ids.shape[1]) >= counts[:, None]] = -1
         top = np.zeros((*slots.shape, key.needs.top), np.int32)
         verdict = Verdict(ids, counts, slots, never, ~never, 0.0 * slots, top, top)
-        return state, (verdict, np.zeros(key.reads))
+        return state, Outcome(verdict, np.zeros(key.reads), False)
 
     return step if isinstance(key, StepShape) else lambda weights, state, inputs: ([0], ())
 

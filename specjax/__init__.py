@@ -1,5 +1,6 @@
 """Speculative decoding for JAX: faster generation with unchanged output."""
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,8 @@ __all__ = [
     "rejection_sample",
     "train",
 ]
+
+IMPORT_TIME = time.time()
 
 _PACKAGES = (
     "structures",

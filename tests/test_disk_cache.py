@@ -111,12 +111,23 @@ def test_the_key_covers_what_is_traced_and_no_name(monkeypatch):
 def test_the_least_recently_used_files_go_first(tmp_path, monkeypatch):
     monkeypatch.setattr(disk_cache, "MAX_BYTES", 2500)
     folder = Folder(tmp_path)
-    for age, key in enumerate("ab"):
+    first, second, third = (letter * 64 for letter in "abc")
+    (tmp_path / "notes").write_bytes(bytes(9999))
+    for age, key in enumerate([first, second]):
         folder.put(key, bytes(1000))
         os.utime(tmp_path / key, (age, age))
-    assert folder.get("a") == bytes(1000)
-    folder.put("c", bytes(1000))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c"]
+    assert folder.get(first) == bytes(1000)
+    folder.put(third, bytes(1000))
+    assert sorted(path.name for path in tmp_path.iterdir()) == [first, third, "notes"]
+    (tmp_path / first).chmod(0o666)
+    assert folder.get(first) is None
+
+
+def test_code_that_was_upgraded_under_the_process_is_traced(folder, lowered, monkeypatch):
+    monkeypatch.setattr(specjax, "IMPORT_TIME", 0)
+    for _ in range(2):
+        specjax.load(TARGETS / "llama", None).generate([[5]], max_new_tokens=1)
+    assert (len(lowered), len(list(folder.iterdir()))) == (6, 3)
 
 
 def test_a_folder_that_others_can_write_to_or_that_cannot_be_made_is_not_used(tmp_path):

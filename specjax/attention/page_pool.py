@@ -40,9 +40,6 @@ class PagePool:
     def available(self) -> int:
         return self.num_pages - len(self._holders)
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
-
     def allocate(self, count: int) -> list[int]:
         """Takes `count` pages, which must be `available`."""
         self._most_held = max(self._most_held, len(self._holders) + count)

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,7 +21,6 @@ from specjax.decoding.completion import Completion
 from specjax.decoding.request import Request
 from specjax.decoding.runner import Weights
 from specjax.report import StatusLine
-from specjax.runtime.compile_queue import submit_or_run
 from specjax.sampling import SamplingNeeds
 
 if TYPE_CHECKING:
@@ -29,8 +28,8 @@ if TYPE_CHECKING:
 
 # A call whose reader leaves results unread for this long gives way to the others.
 PAUSE_SECONDS = 0.2
-# A future's callbacks are the user's code, which must not run on a scheduler's thread.
-_CALLBACKS = ThreadPoolExecutor(thread_name_prefix="specjax-future")
+# A future's callbacks are the user's code, and may wait for other futures. So each gets a thread.
+_CALLBACKS = ThreadPoolExecutor(4096, "specjax-future")
 
 
 class Call:
@@ -104,6 +103,7 @@ class Call:
                 event = self.events.get(timeout=0.25)
                 self.away_since = time.monotonic()
                 return event
+            self.scheduler.check_alive()
 
     @contextmanager
     def cancelled_on_error(self) -> Iterator[None]:
@@ -148,7 +148,11 @@ class Answers(Future[list[Completion]]):
             call.on_event = None
             if event.error:
                 call.scheduler.cancel(call)
-            submit_or_run(_CALLBACKS, self._resolve, [event] if event.error else self._requests)
+            resolve = partial(self._resolve, [event] if event.error else self._requests)
+            try:
+                _CALLBACKS.submit(resolve)
+            except RuntimeError:  # The main thread has ended, but another may still wait.
+                resolve()
 
     def _resolve(self, requests: list[Request]) -> None:
         with suppress(InvalidStateError):  # It was cancelled meanwhile.

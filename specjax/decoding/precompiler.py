@@ -1,9 +1,10 @@
 """What is compiled when: at once what a request waits for, and the rest while decoding goes on."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+
+import jax
 
 from specjax.decoding.budget import Budget, CostCurve, Load
 from specjax.decoding.programs import TIMED_PASS, Key
@@ -37,21 +38,19 @@ class Precompiler:
         programs = self._programs
         is_timing = self._timing is not None and TIMED_PASS in programs.ready
         settled = (key in programs.ready or key in programs.failed for key in self._wishes)
-        return not (programs.pending or is_timing) and all(settled)
+        return not (programs.pending or is_timing) and (programs.is_exiting or all(settled))
 
-    def require(self, keys: Sequence[Key]) -> BaseException | None:
-        """Starts on those that are missing. Returns the error of one that failed."""
+    def require(self, keys: Sequence[Key]) -> list[Key]:
+        """Starts on those that are missing, and returns those that have failed."""
         programs = self._programs
-        missing = [key for key in keys if key not in programs.ready]
+        missing = [key for key in keys if key not in programs.ready and key not in programs.failed]
         self._is_lacking = bool(missing)
-        if errors := [programs.failed.pop(key) for key in missing if key in programs.failed]:
-            return errors[0]
         # One call's at a time, so that the first answer does not share its cores with the next.
         if missing and not any(key in programs.pending for key in self._urgent):
             self._urgent = missing
             for key in missing:
-                programs.request(key)
-        return None
+                programs.request(key, is_needed=True)
+        return [] if missing else [key for key in keys if key in programs.failed]
 
     def expect(self, load: Load, limit: int, weights: Weights) -> None:
         """Takes note of a step's load, whose texts end by the length `limit`."""
@@ -66,22 +65,17 @@ class Precompiler:
         timed = [TIMED_PASS] if self._timing else []
         self._wishes = [best, *timed, *others, *self._prefill_wish, *later]
 
-    def raise_failure(self) -> None:
-        """A drafter that cannot be traced must not pass for one that is slow."""
-        for key in self._wishes if self._programs.failed else ():
-            if error := self._programs.failed.pop(key, None):
-                self._wishes = []
-                raise error
-
     def note_activity(self, is_running: bool) -> None:
         stands_still = self._is_lacking and not is_running
         self._waited, self._waiting_since = self.clock, time.perf_counter() if stands_still else 0.0
 
-    def work(self, finish_step: Callable[[], object]) -> bool:
+    def work(self, finish_step: Callable[[], object], is_running: bool) -> bool:
         """Starts the next programs, or times one pass on an idle device and returns True."""
         programs = self._programs
-        if not threading.main_thread().is_alive():  # Python would wait for all of it at its exit.
-            self._wishes, self._timing = [], None
+        for key in self._wishes if is_running and programs.failed else ():
+            # The engine can do without what the device refuses, but a broken drafter must show.
+            if not isinstance(programs.failed.get(key), jax.errors.JaxRuntimeError | None):
+                raise programs.failed.pop(key)
         if self._timing and TIMED_PASS in programs.ready and not programs.pending:
             finish_step()
             if next(self._timing, False) is False:
@@ -90,7 +84,7 @@ class Precompiler:
         if not any(key in programs.pending for key in self._urgent):
             for key in self._wishes:
                 if len(programs.pending) < self._threads and key not in programs.failed:
-                    programs.request(key)
+                    programs.request(key, is_needed=is_running)
         return False
 
     def _find_curve(self, weights: Weights) -> Iterator[None] | None:

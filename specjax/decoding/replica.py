@@ -1,7 +1,7 @@
 """The rows of one replica: who is seated, the pages that they hold, and their part of a step."""
 
 import heapq
-from typing import Any
+from itertools import accumulate
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from specjax.attention.page_pool import PagePool
 from specjax.decoding.request import Request
 from specjax.decoding.runner import Arrival
 from specjax.decoding.sizes import Sizes
-from specjax.decoding.step import Rows
+from specjax.decoding.step import Outcome, Rows
 from specjax.structures import SpeculativeProposals
 
 Launched = tuple[list[Request], list[int]]
@@ -99,18 +99,18 @@ class Replica:
         rows.page_table[:] = self._page_table[rows.seats, : rows.page_table.shape[1]]
         return requests, chunks
 
-    def hand_out(self, launched: Launched, result: Any) -> list[Request]:
+    def hand_out(self, launched: Launched, result: Outcome | SpeculativeProposals) -> list[Request]:
         """Gives each request its part of a step. Returns those that have news for the scheduler."""
         requests, chunks = launched
         if isinstance(result, SpeculativeProposals):
             for request in requests:
                 request.proposals = result
             return [request for request in requests if not request.done]
-        verdict, logprobs = result
-        for request, end, chunk in zip(requests, np.cumsum(chunks), chunks):
-            if not request.done:
+        verdict, logprobs, _ = result
+        for request, end, chunk in zip(requests, accumulate(chunks), chunks):
+            if not request.done and logprobs is not None:
                 request.take_chunk(logprobs[end - chunk : end])
-        for row in np.flatnonzero(~verdict.finite):
+        for row in np.flatnonzero(~verdict.finite).tolist():
             requests[row].fail_on_logits()
         # Flat lists, since one for each row and step would keep the garbage collector busy.
         emitted, end, news = verdict.token_ids >= 0, 0, requests[: len(chunks)]

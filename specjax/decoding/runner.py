@@ -50,14 +50,10 @@ class Runner:
         if not (keep_learned and self.state):
             self.state = []
             return
-        drafter = self.programs.abstract_state().drafter
-        paged = [
-            is_paged(node)
-            for node in jax.tree.leaves(drafter, is_leaf=is_paged)
-            for _ in jax.tree.leaves(node)
-        ]
-        freed = [True] * (len(self.state) - len(paged)) + paged
-        self.state = [None if free else array for array, free in zip(self.state, freed)]
+        state = jax.tree.unflatten(jax.tree.structure(self.programs.abstract_state()), self.state)
+        kept = jax.tree.map(lambda x: None if is_paged(x) else x, state.drafter, is_leaf=is_paged)
+        learned = set(map(id, jax.tree.leaves(kept)))
+        self.state = [array if id(array) in learned else None for array in self.state]
 
     def set_settings(self, replica: int, seat: int, settings: SamplingBatch) -> None:
         for name in self._settings.set(replica * (self.programs.sizes.rows + 1) + seat, settings):

@@ -45,7 +45,8 @@ class Scheduler(Worker):
     def __init__(self, runner: Runner, budget: Budget, precompiler: Precompiler) -> None:
         self.runner, self.budget, self._precompiler = runner, budget, precompiler
         self._programs, self._sizes = runner.programs, runner.programs.sizes
-        self.replicas = [Replica(self._sizes) for _ in range(self._sizes.replicas)]
+        self._seats = self._sizes.rows * self._sizes.replicas
+        self._forget_prefixes()
         self._queue: list[Call] = []  # Those with waiting requests, the oldest weights first.
         self._calls: set[Call] = set()  # Those with running requests.
         self._version = 0
@@ -80,7 +81,7 @@ class Scheduler(Worker):
     def release(self, *, keep_learned: bool) -> None:
         """Frees the caches. Requests that were running read their text again and go on."""
         self._preempt(lambda request: True)
-        self.replicas = [Replica(self._sizes) for _ in self.replicas]
+        self._forget_prefixes()
         self.runner.release(keep_learned=keep_learned)
         if not keep_learned:
             self.budget.reset()
@@ -93,19 +94,18 @@ class Scheduler(Worker):
 
     def turn(self) -> bool:
         self._reserve_pages()
-        self._seat_waiting()
+        retries = self._seat_waiting()
         self._precompiler.note_activity(bool(self._calls))
         flight = self._launch()
         landed = self._land()
         self._flight = flight
-        if running := self.running:
-            self._precompiler.raise_failure()
+        running = self.running
         # Until there is a first token, nothing else competes for the cores.
         is_starting = running and not any(request.step_lengths for request in running)
-        timed = not is_starting and self._precompiler.work(self._land)
-        return timed or landed or flight is not None
+        timed = not is_starting and self._precompiler.work(self._land, bool(running))
+        return retries or timed or landed or flight is not None
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         """A step took the state with it. Waiting requests are spared, unless they are the cause."""
         self._flight, running = None, self.running
         for request in running:
@@ -113,6 +113,9 @@ class Scheduler(Worker):
             self._finish(request)
         self._fail_waiting([] if running else list(self._queue), error)
         self.release(keep_learned=False)
+
+    def _forget_prefixes(self) -> None:
+        self.replicas = [Replica(self._sizes) for _ in range(self._sizes.replicas)]
 
     def _enqueue(self, call: Call) -> None:
         for request in call.waiting:
@@ -135,47 +138,57 @@ class Scheduler(Worker):
             if not request.call.waiting:
                 bisect.insort_left(self._queue, request.call, key=_VERSION)
             request.call.waiting.appendleft(request)
-        self.wake()
 
-    def _seat_waiting(self) -> None:
-        """A batch has one version of the weights, and the calls with the fewest rows go first."""
-        seats = self._sizes.rows * len(self.replicas)
-        calls = list(islice((call for call in self._queue if not call.paused), seats))
+    def _seat_waiting(self) -> bool:
+        """Returns whether to try again at once. A batch has one version of the weights."""
+        calls = list(islice((call for call in self._queue if not call.paused), self._seats))
         calls = [call for call in calls if call.version == calls[0].version]
-        if error := self._precompiler.require(self._programs_for(calls)):
-            self._fail_waiting(calls, error)
-            return self.wake()
-        if not calls or START not in self._programs.ready or ADMIT not in self._programs.ready:
-            return
+        failed = self._precompiler.require(self._programs_for(calls))
+        if failed and (stuck := [call for call in calls if not self._room([call])]):
+            self._fail_waiting(stuck, [self._programs.failed.pop(key) for key in failed][-1])
+            return True
+        if not calls:
+            return False
         if calls[0].version != self._version and not self._calls:
             self._version = calls[0].version
-            self.replicas = [Replica(self._sizes) for _ in self.replicas]  # No prefix still holds.
+            self._forget_prefixes()
         arrivals: list[list[Arrival]] = [[] for _ in self.replicas]
+        # The calls with the fewest rows go first.
         calls.sort(key=lambda call: (len(call.running), len(call.waiting)))
         has_room = calls[0].version == self._version and all(self._seat(c, arrivals) for c in calls)
         if any(arrivals):
             self.runner.admit(self.running[0].call.weights, arrivals)
         elif not has_room and any(call.paused for call in self._calls):
             self._preempt(lambda request: request.call.paused)
+            return True
+        return False
+
+    def _room(self, calls: list[Call]) -> int:
+        """The most rows of these calls that ready programs can run to their ends."""
+        if not all(key in self._programs.ready for key in self._side_programs(calls)):
+            return 0
+        return self.budget.room(self._programs.steps, _needs(calls))
+
+    def _side_programs(self, calls: list[Call]) -> list[Key]:
+        return [START, ADMIT, *(self.budget.propose_shape() for call in calls if call.proposes)]
 
     def _programs_for(self, calls: list[Call]) -> list[Key]:
         """What these calls need in order to join. The rows that run go on meanwhile."""
         if not calls:
             return []
-        needs = _needs([*calls, *self._calls])
+        keys, needs = self._side_programs(calls), _needs([*calls, *self._calls])
         rows = self._sizes.row_bucket(self._demand())
-        keys: list[Key] = [START, ADMIT]
         if self.budget.room(self._programs.steps, needs) < rows:
             unread = sum(len(r.tokens) for call in calls for r in islice(call.waiting, rows))
             keys.append(self.budget.first_shape(Load(rows, 0, unread, 0, needs)))
-        return [*keys, *(self.budget.propose_shape() for call in calls if call.proposes)]
+        return keys
 
     def _seat(self, call: Call, arrivals: list[list[Arrival]]) -> bool:
         """Seats what it can of a call. Returns False if there is no room for any other."""
-        if call.proposes and self.budget.propose_shape() not in self._programs.ready:
+        room = self._room([call, *self._calls])
+        if room < max(len(replica.running) for replica in self.replicas):
             return True
-        room = self.budget.room(self._programs.steps, _needs([call, *self._calls]))
-        for request in list(islice(call.waiting, 4 * self._sizes.rows * len(self.replicas))):
+        for request in list(islice(call.waiting, 4 * self._seats)):
             index, replica = min(enumerate(self.replicas), key=lambda pair: len(pair[1].running))
             # No more than the next step can read, so that later ones find their prefixes cached.
             if len(replica.running) == self._sizes.rows or replica.unread >= self.budget.chunk:
@@ -225,6 +238,7 @@ class Scheduler(Worker):
         self._mark = self._mark + (now - started) if self._flight else now
         # A program's first step in a row may catch a drafter up, and compiling takes a CPU's cores.
         is_typical = shape == self._last_shape and not (self._sizes.on_cpu and self.compiling)
+        is_typical &= budget.adapts and shape.kind == "decode"
         self._last_shape = shape
         if not proposing:
             expected = load._replace(rows=self._demand()) if load.unread else load
@@ -238,7 +252,8 @@ class Scheduler(Worker):
             return False
         self._flight, outputs = None, flight.outputs
         if flight.shape.kind != "propose" and not flight.has_logprobs:
-            outputs = replace(outputs[0], logprobs=(), top_ids=(), top_logprobs=()), outputs[1]
+            verdict = replace(outputs.verdict, logprobs=(), top_ids=(), top_logprobs=())
+            outputs = outputs._replace(verdict=verdict)
         results = self.runner.fetch(outputs)
         now = time.perf_counter()
         seconds, self._mark = now - self._mark + flight.launch_seconds, now
@@ -250,8 +265,8 @@ class Scheduler(Worker):
                     self._finish(request)
                 else:
                     request.call.report(request)
-        if self.budget.adapts and flight.is_typical and flight.shape.kind == "decode":
-            counts = [verdict.counts[verdict.counts > 0] for verdict, _ in results]
+        if flight.is_typical and not any(result.lags for result in results):
+            counts = [verdict.counts[verdict.counts > 0] for verdict, *_ in results]
             if rows := max(map(len, counts)):
                 tokens = float(sum(map(sum, counts)) / sum(map(len, counts)))
                 self.once_agreed(partial(self.budget.record, flight.shape, rows, tokens), seconds)
@@ -278,10 +293,10 @@ class Scheduler(Worker):
                 call.report(request)
 
     def _demand(self) -> int:
-        """The rows that one replica would run if it had seats for all."""
-        seats = self._sizes.rows * len(self.replicas)
-        waiting = sum(len(call.waiting) for call in islice(self._queue, seats))
-        return -(-min(len(self.running) + waiting, seats) // len(self.replicas))
+        """The rows that the busiest replica would run if it had seats for all."""
+        waiting = sum(len(call.waiting) for call in islice(self._queue, self._seats))
+        rows = [len(replica.running) for replica in self.replicas]
+        return max(-(-min(sum(rows) + waiting, self._seats) // len(rows)), *rows)
 
 
 def _needs(calls: Iterable[Call]) -> SamplingNeeds:

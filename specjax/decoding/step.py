@@ -27,11 +27,11 @@ class State:
     """All that stays on the device and is donated to each step. A request's place is its seat."""
 
     cache: Cache
-    drafter: Any
     history: TokenHistory
     cached_lengths: Int[Array, " seats"]
     ended: Bool[Array, " seats"]
     """The host learns this a step late, so the device skips such rows itself."""
+    drafter: Any
 
 
 class Rows(NamedTuple):
@@ -59,6 +59,13 @@ class Arrivals(NamedTuple):
     """The page in which a reused prefix ends, to be copied to the request's own."""
     own_pages: Int[AnyArray, " n"]
     tokens: Int[AnyArray, "n block"]
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    prompt_logprobs: Float[AnyArray, " reads"] | None
+    lags: Bool[AnyArray, ""]
+    """A drafter was still catching up."""
 
 
 def empty_state(
@@ -112,11 +119,10 @@ def step(
     state: State,
     settings: SamplingBatch,
     rows: Rows,
-) -> tuple[State, Any]:
-    """One pass of the target. Gives a `Verdict`, and the logprobs of the prompt chunks.
+) -> tuple[State, Outcome | SpeculativeProposals]:
+    """One pass of the target. Plain decoding is the step whose shape has no drafts.
 
-    Plain decoding is the step whose shape has no drafts. `settings` has a row for each seat, and
-    a last one for idle rows.
+    `settings` has a row for each seat, and a last one for idle rows.
     """
     live = (rows.reads > 0) & ~state.ended[rows.seats]
     rows = rows._replace(reads=rows.reads * live, decoding=rows.decoding & live)
@@ -124,13 +130,14 @@ def step(
     context = _context(shape, target, state, sampling, rows)
     drafter, drafter_state, proposed = drafter and drafter.only(shape.members), state.drafter, None
     proposals = SpeculativeProposals(jnp.zeros((shape.rows, 0), jnp.int32), no_proposals=True)
-    origins = proposals.proposal_token_ids
+    origins, lags = proposals.proposal_token_ids, jnp.bool_(False)
     if drafter is not None and shape.drafts:
         with jax.named_scope("propose"):
             proposed, drafter_state = drafter.get_spec_proposals(
                 drafter_state, context, shape.drafts
             )
             proposals, origins = select_drafts(proposed, context, rows.prices)
+            lags = drafter.lags(drafter_state, context)
     if shape.kind == "propose":  # These are greedy, and so drawn from no distribution.
         return replace(state, drafter=drafter_state), replace(proposals, proposal_probs=None)
 
@@ -181,7 +188,7 @@ def step(
             )
             context = replace(context, history=after.history, cached_lengths=after.cached_lengths)
             state = replace(state, drafter=drafter.observe(drafter_state, context, seen))
-    return state, (verdict, prompt_logprobs)
+    return state, Outcome(verdict, prompt_logprobs, lags)
 
 
 def _context(

@@ -123,6 +123,11 @@ class DraftModel(SpeculativeProposer):
         proposals, cache = draft_tree(context, budget, self.shape, root, predict, state.cache)
         return proposals, replace(state, cache=cache)
 
+    def lags(self, state: DraftModelState, context: DraftContext) -> Bool[Array, ""]:
+        wanted = context.up_to(_limit(self.model or context.target) + 1).max_drafts > 0
+        behind = wanted & (state.read[context.seats] < context.history.lengths)
+        return 2 * behind.sum() > wanted.sum()
+
 
 def _is_target(model: Checkpoint | Decoder, target: Decoder) -> bool:
     if isinstance(model, Decoder):
@@ -205,7 +210,9 @@ def _catch_up(
     def read_more(carry: tuple[Cache, Array, Array]) -> tuple[Cache, Array, Array]:
         cache, read, last = carry
         missing = jnp.maximum(until - read, 0)
-        counts = jnp.clip(size - (jnp.cumsum(missing) - missing), 0, missing)
+        # Those that lack least go first, so that one long text keeps no other row from drafting.
+        turns = missing * len(missing) + jnp.arange(len(missing))
+        counts = jnp.clip(size - (missing * (turns < turns[:, None])).sum(-1), 0, missing)
         batch = RaggedBatch.causal(counts, read, context.page_table, size)
         token_ids = context.history.tokens[batch.rows, batch.slots]
         normed, cache = _forward(model, token_ids, batch, cache)

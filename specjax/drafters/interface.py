@@ -159,6 +159,10 @@ class SpeculativeProposer:
         """A chain or tree of at most `budget` nodes for each row, and the new state."""
         raise NotImplementedError(f"{type(self).__name__} must define get_spec_proposals")
 
+    def lags(self, state: Any, context: DraftContext) -> Bool[Array, ""]:
+        """Whether it was still catching up as it proposed, so that the step must not judge it."""
+        return jnp.bool_(False)
+
     def replace(self, **attributes: Any) -> Self:
         """A shallow copy with these attributes set, so that `bind` leaves the original reusable."""
         changed = copy.copy(self)

@@ -46,7 +46,7 @@ class _Notes:
 class Mixture(SpeculativeProposer):
     """Gives its members' nodes the values that their record supports, and merges their trees.
 
-    A member that drafts alone keeps its drafts, their order and their `proposal_probs`.
+    A lone member keeps its drafts, their order and their `proposal_probs`.
     """
 
     def __init__(self, members: Sequence[SpeculativeProposer], chains: bool = False) -> None:
@@ -92,7 +92,8 @@ class Mixture(SpeculativeProposer):
     def get_spec_proposals(
         self, state: MixtureState, context: DraftContext, budget: int
     ) -> tuple[SpeculativeProposals, MixtureState]:
-        together = len(self.enabled) > 1
+        # Even with one member on: a ratio rule must not use noise that earlier trees looked at.
+        together = len(self.members) > 1
         if together and not self.chains:  # A tree is verified by matching, under the shared noise.
             shared = jnp.ones_like(context.sampling.shared_noise)
             context = replace(context, sampling=replace(context.sampling, shared_noise=shared))
@@ -114,6 +115,10 @@ class Mixture(SpeculativeProposer):
             proposals, names = merge(list(records.values()), values, budget, self.chains)
         notes = _Notes(context.history.lengths, proposed, records, names)
         return replace(proposals, notes=notes), replace(state, members=tuple(states))
+
+    def lags(self, state: MixtureState, context: DraftContext) -> Bool[Array, ""]:
+        each = [self.members[index].lags(state.members[index], context) for index in self.enabled]
+        return jnp.stack(each).any()
 
     def observe(self, state: MixtureState, context: DraftContext, seen: TargetPass) -> MixtureState:
         members = tuple(

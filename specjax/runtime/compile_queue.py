@@ -1,8 +1,9 @@
 """Programs that are built on other threads, for one thread that uses them."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,16 +16,30 @@ class CompileQueue(ABC):
         self.ready: dict[Hashable, jax.stages.Compiled] = {}
         self.pending: dict[Hashable, Future[jax.stages.Compiled]] = {}
         self.failed: dict[Hashable, BaseException] = {}
+        self.is_exiting = False
         self.on_done: Callable[[], None] = lambda: None
         self._threads = ThreadPoolExecutor(32, "specjax-compile")
 
     @abstractmethod
     def build(self, key: Any) -> jax.stages.Compiled: ...
 
-    def request(self, key: Hashable) -> None:
-        if key not in self.ready and key not in self.pending:
-            self.pending[key] = submit_or_run(self._threads, self.build, key)
-            self.pending[key].add_done_callback(lambda _: self.on_done())
+    def request(self, key: Hashable, *, is_needed: bool) -> None:
+        """While Python exits, only what `is_needed` is built, and on this thread."""
+        if key in self.ready or key in self.pending:
+            return
+        try:
+            future = self._threads.submit(self.build, key)
+        except RuntimeError:
+            self.is_exiting = True
+            if not is_needed:
+                return
+            future = Future()
+            try:
+                future.set_result(self.build(key))
+            except Exception as error:
+                future.set_exception(error)
+        self.pending[key] = future
+        future.add_done_callback(lambda _: self.on_done())
 
     def collect(self, done: Sequence[Any]) -> None:
         """Takes over those pending programs that are `done`, on process 0 at least."""
@@ -32,18 +47,7 @@ class CompileQueue(ABC):
             future = self.pending.pop(key)
             if error := future.exception():
                 self.failed[key] = error
+                if isinstance(error, jax.errors.JaxRuntimeError):
+                    logging.getLogger("specjax").warning("Cannot compile %s: %s", key, error)
             else:
                 self.ready[key] = future.result()
-
-
-def submit_or_run(threads: Executor, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """Executors refuse work once the main thread has ended, but other threads may still call."""
-    try:
-        return threads.submit(function, *arguments)
-    except RuntimeError:
-        future: Future[Any] = Future()
-    try:
-        future.set_result(function(*arguments))
-    except Exception as error:
-        future.set_exception(error)
-    return future

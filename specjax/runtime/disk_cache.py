@@ -10,6 +10,7 @@ import io
 import os
 import pickle
 import platform
+import re
 import secrets
 import sys
 import tempfile
@@ -25,6 +26,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh, Sharding
 
+import specjax
 from specjax.models import ModelInfo
 
 MAX_BYTES = 2 << 30
@@ -44,10 +46,9 @@ class Folder:
 
     def get(self, key: str) -> Any:
         """The value, or None if it is absent or damaged."""
-        with suppress(OSError):
-            content = (self.path / key).read_bytes()
-            digest, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-            if digest == _digest(key, payload):
+        with suppress(OSError), open(self.path / key, "rb") as file:
+            digest, payload = file.read(_DIGEST_BYTES), file.read()
+            if _is_private(os.fstat(file.fileno())) and digest == _digest(key, payload):
                 os.utime(self.path / key)
                 return pickle.loads(payload)
         return None
@@ -57,11 +58,14 @@ class Folder:
         payload = pickle.dumps(value)
         with suppress(OSError):
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.path, delete=False) as file:
+            with tempfile.NamedTemporaryFile(prefix=key, dir=self.path, delete=False) as file:
                 file.write(_digest(key, payload) + payload)
             os.replace(file.name, self.path / key)
         with suppress(OSError):
-            files = sorted(os.scandir(self.path), key=lambda entry: -entry.stat().st_mtime)
+            ours = (
+                entry for entry in os.scandir(self.path) if re.match("[0-9a-f]{64}", entry.name)
+            )
+            files = sorted(ours, key=lambda entry: -entry.stat().st_mtime)
             totals = np.cumsum([entry.stat().st_size for entry in files])
             for entry in files[np.searchsorted(totals, MAX_BYTES, side="right") :]:
                 os.unlink(entry)
@@ -73,8 +77,8 @@ class Folder:
         # On a CPU, a program from JAX's cache loses its code when it is serialized again. A name
         # that is new each time keeps that cache from answering.
         name = f"specjax_{secrets.token_hex(8)}"
-        lowered, key = None, fingerprint(about, placement)
-        if key is None:  # A user's own code is known only by what it traces to.
+        lowered, key = None, None if _sources_changed() else fingerprint(about, placement)
+        if key is None:  # Code that the key cannot see is known only by what it traces to.
             lowered = lower(name)
             if "callback" in (
                 text := lowered.as_text().replace(name, "")
@@ -82,12 +86,12 @@ class Folder:
                 return lowered.compile()
             key = fingerprint(text, str(lowered.in_tree), str(lowered.out_tree), placement)
         assert key is not None
-        if stored := self.get(key):
-            kernels, binary, inputs, outputs = stored
-            if kernels:
-                import_module(_KERNELS).load_kernels(kernels)
-            devices = _devices(placement)
-            with suppress(jax.errors.JaxRuntimeError):  # A driver may refuse another's binary.
+        with suppress(Exception):  # Whatever cannot be loaded, by a new driver say, is made again.
+            if stored := self.get(key):
+                kernels, binary, inputs, outputs = stored
+                if kernels:
+                    import_module(_KERNELS).load_kernels(kernels)
+                devices = _devices(placement)
                 return serialize_executable.deserialize_and_load(
                     binary, inputs, outputs, devices[0].client, devices
                 )
@@ -106,10 +110,13 @@ def open_folder() -> Folder | None:
         chosen = jax.config.jax_compilation_cache_dir
         path = Path(chosen) / "specjax" if chosen and "://" not in chosen else home() / "programs"
         path.mkdir(0o700, parents=True, exist_ok=True)
-        status = path.stat()
-        if os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022):
+        if _is_private(path.stat()):
             return Folder(path.resolve())
     return None
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
 
 
 def home() -> Path:
@@ -152,10 +159,19 @@ class _Describer(pickle.Pickler):
         return None
 
 
+def _sources() -> list[Path]:
+    return sorted(Path(specjax.__file__).parent.rglob("*.py"))
+
+
+def _sources_changed() -> bool:
+    """After an upgrade under a running process, the files are not the code that it would trace."""
+    return any(path.stat().st_ctime > specjax.IMPORT_TIME for path in _sources())
+
+
 @functools.cache
 def _installation() -> str:
     sources = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in _sources():
         sources.update(path.read_bytes())
     versions = [import_module(name).__version__ for name in _LIBRARIES]
     return repr((sources.hexdigest(), versions, sys.version, _processor()))

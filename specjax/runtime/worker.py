@@ -9,8 +9,9 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from jax.sharding import Mesh
@@ -28,6 +29,7 @@ class Worker(ABC):
     def __init__(self, programs: CompileQueue, mesh: Mesh | None) -> None:
         self._compile_queue, self._mesh, self.spans_hosts = programs, mesh, spans_hosts(mesh)
         self._commands: deque[Callable[[], Any]] = deque()
+        self._own_commands: list[Callable[[], Any]] = []
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._when_settled: list[Callable[[], Any]] = []
         self._to_agree: list[tuple[Callable[[float], Any], float]] = []
@@ -48,17 +50,20 @@ class Worker(ABC):
     def is_settled(self) -> bool: ...
 
     @abstractmethod
-    def fail(self, error: Exception) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
 
     def wake(self) -> None:
         self._wake.put(None)
 
     def send(self, command: Callable[[], Any]) -> None:
         """Has the thread run `command` between two turns."""
-        # Across hosts, the caller's next collective must not race with this command's agreement.
-        if self.spans_hosts and threading.current_thread() is not self._thread:
-            return self.run(command)
-        self._commands.append(command)
+        if threading.current_thread() is self._thread:
+            # Every host sends these in the same turn, but not in the same order with its caller's.
+            self._own_commands.append(command)
+        elif self.spans_hosts:  # The caller's next collective must not race with the agreement.
+            self.run(command)
+        else:
+            self._commands.append(command)
         self.wake()
 
     def run(self, function: Callable[[], Any], *, settled: bool = False) -> Any:
@@ -73,10 +78,18 @@ class Worker(ABC):
 
         self._commands.append(partial(self._when_settled.append, command) if settled else command)
         self.wake()
-        result, error = reply.get() if self._thread.is_alive() else (None, None)
+        while True:
+            with suppress(Empty):
+                result, error = reply.get(timeout=1)
+                break
+            self.check_alive()
         if error is not None:
             raise error
         return result
+
+    def check_alive(self) -> None:
+        if not self._thread.is_alive():
+            raise RuntimeError("The engine's thread has ended, as it does when Python exits.")
 
     def close(self) -> None:
         """Ends the thread once its work is done."""
@@ -91,7 +104,7 @@ class Worker(ABC):
         """At Python's exit, a thread that is still inside XLA would crash the process."""
         self._aborted = True
         self.wake()
-        self._thread.join(60)
+        self._thread.join(60 if self.spans_hosts else None)  # Another host may be gone.
 
     def _loop(self) -> None:
         busy_turns = 0
@@ -108,10 +121,12 @@ class Worker(ABC):
                     continue
                 is_busy = self.turn()
                 while self._when_settled and self.is_settled():
-                    self._when_settled.pop(0)()
+                    self._own_commands.append(self._when_settled.pop(0))
+                while self._own_commands:
+                    self._own_commands.pop(0)()
                     is_busy = True
                 busy_turns = busy_turns + 1 if is_busy else 0
-            except Exception as error:
+            except BaseException as error:
                 self.fail(error)
                 busy_turns = 1
         atexit.unregister(self._abort)

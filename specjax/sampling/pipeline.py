@@ -3,6 +3,8 @@
 A batch skips the stages that none of its rows uses; see `SamplingBatch.when`.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -137,9 +139,8 @@ def _search(
     """The floors of at least the rows that the shortlist `missed`."""
     if sampling.stages is not None:
         # A GPU pays for passes and a CPU for comparisons, hence the two digit sizes.
-        return sampling.when(
-            "search", lambda: search_floor(logits, weights, needed, 4), lambda: needed
-        )
+        search = partial(search_floor, logits, weights, needed, 4)
+        return sampling.when("search", search, lambda: jnp.full_like(needed, -jnp.inf))
 
     def one_row(row: Array) -> Array:
         return lax.cond(

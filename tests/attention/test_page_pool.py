@@ -5,7 +5,7 @@ from specjax.attention.page_pool import PagePool, Prefix
 
 
 def store(pool, tokens):
-    pages = pool.allocate(pool.pages_for(len(tokens)))
+    pages = pool.allocate(-(-len(tokens) // pool.page_size))
     pool.remember(tokens, pages)
     pool.release(pages)
     return pages

@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import os
+import subprocess
 import sys
 import threading
 import time
@@ -87,12 +89,15 @@ def test_a_future_runs_unread_and_gives_what_generate_would(engine):
         engine.submit("")
 
 
-def test_a_futures_callback_may_call_the_engine(engine, steps):
+def test_callbacks_may_wait_for_the_engine(engine, steps):
     steps.go.clear()
-    first, second = engine.submit("h", max_new_tokens=2), futures.Future()
-    first.add_done_callback(lambda _: second.set_result(engine.generate("a", max_new_tokens=2)))
+    seconds = [futures.Future() for _ in range(40)]
+    for second in seconds:
+        engine.submit("h", max_new_tokens=2).add_done_callback(
+            lambda _, own=second: own.set_result(engine.submit("a", max_new_tokens=2).result())
+        )
     steps.go.set()
-    assert second.result(60)[0].text == "bc"
+    assert {second.result(60)[0].text for second in seconds} == {"bc"}
 
 
 def test_cancelling_frees_running_and_waiting_requests(engine, steps):
@@ -203,6 +208,8 @@ def test_after_a_device_error_the_waiting_requests_run(engine, steps, monkeypatc
 
 
 def test_the_next_step_is_launched_before_the_last_is_read(engine, steps, monkeypatch):
+    engine.reset()
+    steps.rows.clear()
     launched, fetch = [], Runner.fetch
     monkeypatch.setattr(Runner, "fetch", lambda *a: launched.append(len(steps.rows)) or fetch(*a))
     engine.generate("h", max_new_tokens=13)
@@ -216,9 +223,10 @@ def test_release_cache_keeps_what_the_drafter_learned(model):
         return engine.generate("h", max_new_tokens=8)[0].stats.steps
 
     first = steps_taken()
+    runner = engine._scheduler.runner
     engine.release_cache()
-    held = [array.shape for array in engine._scheduler.runner.state if array is not None]
-    assert all(shape[:1] != (engine._sizes.num_pages,) for shape in held)
+    state = jax.tree.structure(runner.programs.abstract_state()).unflatten(runner.state)
+    assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(state.drafter)) > 0
     assert steps_taken() == 1 < first
     engine.reset()
     assert steps_taken() == first
@@ -339,3 +347,55 @@ def test_a_drafter_that_cannot_be_traced_fails_in_the_background_too(model):
         for _ in range(2):
             engine.generate("h", max_new_tokens=50)
             engine.reset()
+
+
+def test_a_program_that_the_device_refuses_fails_only_who_needs_it(model, monkeypatch):
+    build = Programs._load_or_compile
+
+    def refusing(self, key):
+        if not isinstance(key, str) and (
+            key.kind == "decode" or key.rows > 1 or key.needs.top > 20
+        ):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        return build(self, key)
+
+    monkeypatch.setattr(Programs, "_load_or_compile", refusing)
+    engine = load_adaptive(model, None, batch_size=4)
+    engine.generate("h", max_new_tokens=3)
+    wide, usual = engine.submit("h", logprobs=40), engine.submit("h", max_new_tokens=200, n=2)
+    assert "RESOURCE_EXHAUSTED" in str(wide.exception(120))
+    assert [answer.text for answer in usual.result(120)] == [recital(200)] * 2
+
+
+def test_a_newcomer_waits_for_a_program_that_fits_the_busiest_replica(model, steps):
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])
+    engine = specjax.load(model.info.folder, None, mesh=mesh, batch_size=8)
+    engine.generate("h", max_new_tokens=1, logprobs=40)  # This program has one row a replica.
+    params = [SamplingParams(max_new_tokens=n) for n in (150, 2, 150, 2)]
+    engine.generate(list("abcd"), max_new_tokens=1)
+    engine.reset()
+    steps.delay = 0.01
+    pairs = engine.completions(list("hgfe"), params=params)
+    assert {next(pairs)[0], next(pairs)[0]} == {1, 3}
+    assert engine.generate("h", max_new_tokens=3, logprobs=40)[0].text == recital(3)
+    assert dict(pairs)[0].text == recital(150)
+
+
+SERVER = """
+import sys, threading, time, specjax
+engine = specjax.load(sys.argv[1], None)
+unread = engine.stream("h")
+
+def serve():
+    time.sleep(1)
+    print(engine.submit("h", max_new_tokens=3, logprobs=40).result()[0].text)
+
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_script_may_end_with_a_stream_unread_and_a_thread_still_calling(model, tmp_path):
+    environment = os.environ | {"XDG_CACHE_HOME": tmp_path, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command = [sys.executable, "-c", SERVER, model.info.folder]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "abc\n", "")

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +8,13 @@ import pytest
 
 import specjax
 from specjax.decoding.programs import Programs
-from specjax.drafters import DrafterOptions, load_drafter
+from specjax.drafters import DrafterOptions, StateSizes, load_drafter
 from tests.decoding.bigram import SIZE, write_model
 from tests.drafters.cases import (
     LLAMA,
     SETTINGS,
     VOCAB,
+    context_of,
     engine,
     generate_exactly,
     prompt,
@@ -69,6 +71,26 @@ def test_it_catches_up_on_what_it_skipped_while_speculation_was_off(twin, monkey
     assert_all_accepted(
         generate_exactly(twin, [c.prompt_token_ids + c.token_ids for c in undrafted])
     )
+
+
+def test_on_an_accelerator_a_row_that_lags_far_holds_up_no_other(monkeypatch):
+    monkeypatch.setattr("specjax.hardware.BRANCHING_HARDWARE", ())
+    drafter = load_drafter(target(), depth=2).bind(target(), DrafterOptions())
+    state = drafter.init_state(StateSizes(2, 2, 64))
+    context = replace(
+        context_of([prompt(30), prompt(3)], 2), target=target(), page_table=jnp.arange(2)[:, None]
+    )
+
+    @jax.jit
+    def propose(state, context):
+        proposals, state = drafter.get_spec_proposals(state, context, 2)
+        alone = replace(context, max_drafts=jnp.array([2, 0]))
+        return proposals.proposal_lens, drafter.lags(state, alone), state
+
+    # A CPU's pass takes 16 tokens.
+    for expected in ([0, 2], [0, 2], [2, 2]):
+        lens, lags, state = propose(state, context)
+        assert (lens.tolist(), lags) == (expected, not expected[0])
 
 
 def test_the_targets_own_folder_drafts_a_chain_that_is_always_accepted():

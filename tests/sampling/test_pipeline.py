@@ -76,6 +76,13 @@ def test_a_request_alone_gets_every_stage_that_it_needs(options):
     np.testing.assert_allclose(found[0, 0], reference(logits[0, 0], params, OUTPUT), atol=1e-5)
 
 
+@pytest.mark.parametrize("options", [{"top_k": 100}, {"top_p": 0.99}], ids=str)
+def test_without_the_search_a_wide_filter_keeps_the_best_tokens(options):
+    logits = np.random.default_rng(1).normal(size=(1, 1, 2000)).astype(np.float32)
+    sampling = branch_free(settings(2000, **options)).without("search")
+    np.testing.assert_array_equal(process_logits(logits, sampling, history_of([[1]])), logits)
+
+
 def test_penalties_count_every_token_of_a_step():
     sampling = settings(10, frequency_penalty=0.5)
     found = process_logits(np.zeros((1, 1, 10)), sampling, history_of([[7]], [[7, 7, 7, 9]]))
