@@ -15,10 +15,17 @@ import numpy as np
 import specjax
 from benchmarks.workload import Workload, arguments, machine, print_header, print_row
 from specjax.decoding.budget import Budget
-from specjax.drafters import trees
+from specjax.drafters import lookup, trees
 from specjax.drafters.calibration import Calibration
 
 SIZES = {"batch_size": 1, "max_length": 2048}
+
+
+def without_spine(*arguments: Any, likely_path: Callable = lookup._likely_path) -> Any:
+    path, suffixes = likely_path(*arguments)
+    return 0 * path - 1, suffixes
+
+
 # Each gives the patches under which an engine is traced and run.
 WITHOUT: dict[str, Callable[[], list[Any]]] = {
     "nothing": list,
@@ -33,6 +40,8 @@ WITHOUT: dict[str, Callable[[], list[Any]]] = {
         patch.object(trees, "_MOST_PASSES", trees._FIXED_PASSES),
         patch.object(trees, "_TOKENS_PER_STEP", 1e-9),
     ],
+    "spine": lambda: [patch.object(lookup, "_likely_path", without_spine)],
+    "lesson": lambda: [patch.object(lookup, "_LESSON", 0.0)],
     "branches": lambda: [patch("specjax.hardware.BRANCHING_HARDWARE", ())],
 }
 

@@ -8,11 +8,11 @@ from statistics import fmean
 from typing import Any
 
 from specjax import display
+from specjax.checkpoints.encoding import as_list
 from specjax.decoding.completion import Completion
 from specjax.decoding.engine import Engine, TemplateExtras
-from specjax.decoding.inputs import as_list, settings_per_prompt
 from specjax.prompts import Prompt, Row, is_conversation, naming_rows, read_rows
-from specjax.sampling.params import UNSET
+from specjax.sampling.params import UNSET, settings_per_prompt
 
 OVERALL = "overall"
 SPEC_BENCH_NEW_TOKENS = 1024

@@ -13,6 +13,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 PAD = -1
 
 
+def as_python(value: Any) -> Any:
+    """NumPy and JAX values as Python's own."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _shape(value: Any) -> Any:
     return getattr(value, "shape", value)
 

@@ -160,8 +160,9 @@ class Budget:
     def _promise(self, shape: StepShape, optimism: float) -> tuple[float, int, int]:
         """A program's speed as far as it can be hoped for. Untried ones come first."""
         arm = self._arms.get(_arm_key(shape))
-        # The more members draft and the more drafting gains, the more a few steps' yield varies.
-        doubt = optimism * self._speedup(shape.rows) ** min(len(shape.members), 2)
+        # All the members together yield most and vary most, so bad luck must not rest them long.
+        is_everyone = shape.members in self._line_ups[:1]
+        doubt = optimism * self._speedup(shape.rows) ** (2 * is_everyone)
         speed = (arm.tokens + doubt) / arm.time if arm else np.inf if optimism else 0.0
         return speed, len(shape.members), -shape.total_drafts
 

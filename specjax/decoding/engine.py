@@ -13,17 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.checkpoints import Tokenizer, replace_weights
+from specjax.checkpoints.encoding import as_list
 from specjax.decoding.budget import Budget
 from specjax.decoding.calls import Answers, Call, Stream
 from specjax.decoding.completion import Completion
-from specjax.decoding.inputs import Conversation, Prompt, RequestMaker, as_list
+from specjax.decoding.inputs import Conversation, Prompt, RequestMaker
 from specjax.decoding.precompiler import Precompiler
 from specjax.decoding.programs import Programs
 from specjax.decoding.runner import Runner
 from specjax.decoding.scheduler import Scheduler
-from specjax.decoding.sizes import EngineSettings, count_bytes, size_engine
+from specjax.decoding.sizes import EngineSettings, size_engine
 from specjax.drafters import Mixture
-from specjax.models import Decoder
+from specjax.models import Decoder, count_bytes
 from specjax.prompts import is_conversation
 from specjax.structures import SpeculativeProposals
 

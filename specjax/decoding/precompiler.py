@@ -12,6 +12,8 @@ from specjax.decoding.runner import Runner, Weights
 from specjax.hardware import usable_cores
 from specjax.models.replicas import agree
 
+_CURVE_SECONDS = 24 * 3600  # So that a curve timed on a busy machine does not last.
+
 
 class Precompiler:
     def __init__(self, runner: Runner, budget: Budget, patience: int) -> None:
@@ -88,12 +90,14 @@ class Precompiler:
         return False
 
     def _find_curve(self, weights: Weights) -> Iterator[None] | None:
+        """Takes the cost curve from disk. Returns the passes that time it anew, if that is due."""
+
         def measure() -> Iterator[None]:
             seconds = yield from CostCurve.measure(partial(self._runner.time_pass, weights))
-            self._programs.stored("cost curve", seconds)
+            self._programs.stored("cost curve", (time.time(), seconds))
             self._budget.set_curve(CostCurve(seconds))
 
-        if (seconds := self._programs.stored("cost curve")) is None:
-            return measure()
-        self._budget.set_curve(CostCurve(seconds))
-        return None
+        measured_at, seconds = self._programs.stored("cost curve") or (0.0, None)
+        if seconds:
+            self._budget.set_curve(CostCurve(seconds))
+        return measure() if time.time() > measured_at + _CURVE_SECONDS else None

@@ -10,7 +10,7 @@ from specjax.attention import PAGE_SIZE
 from specjax.attention.ragged import MAX_TREE_SLOTS
 from specjax.drafters import Members, Mixture, StateSizes
 from specjax.hardware import branches_are_free, hardware
-from specjax.models import Decoder, free_bytes, total_bytes
+from specjax.models import Decoder, count_bytes, free_bytes, total_bytes
 from specjax.models.replicas import agree, count_replicas
 from specjax.models.sharding import axes_size, split_axes, use_mesh
 from specjax.sampling import Rule, SamplingNeeds
@@ -141,10 +141,6 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
     lookahead = drafter.lookahead if drafter else 1
     limits = max_length, most, scratch, lookahead
     return Sizes(rows, num_pages, PAGE_SIZE, replicas, *limits, on_cpu, branches)
-
-
-def count_bytes(arrays: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays) if hasattr(x, "dtype"))
 
 
 def _default_rows(row_pages: int) -> int:

@@ -18,8 +18,8 @@ from specjax.drafters.interface import (
     StateSizes,
     TargetPass,
 )
-from specjax.drafters.merging import merge
-from specjax.drafters.records import Record, calibrated_values, checked
+from specjax.drafters.merging import best_nodes, union
+from specjax.drafters.records import Record, checked
 from specjax.models import Decoder
 from specjax.structures import PAD, SpeculativeProposals
 
@@ -32,6 +32,7 @@ Members = tuple[int, ...]
 class MixtureState:
     members: tuple[Any, ...]
     calibrations: tuple[Calibration, ...]
+    """Of each member, and last of their merged tree."""
 
 
 @register_dataclass
@@ -83,7 +84,7 @@ class Mixture(SpeculativeProposer):
 
     def init_state(self, sizes: StateSizes) -> MixtureState:
         states = tuple(member.init_state(sizes) for member in self.members)
-        return MixtureState(states, tuple(Calibration.create() for _ in self.members))
+        return MixtureState(states, (Calibration.create(),) * (len(states) + 1))
 
     def reset_rows(self, state: MixtureState, rows: Bool[Array, " seats"]) -> MixtureState:
         pairs = zip(self.members, state.members)
@@ -97,22 +98,26 @@ class Mixture(SpeculativeProposer):
         if together and not self.chains:  # A tree is verified by matching, under the shared noise.
             shared = jnp.ones_like(context.sampling.shared_noise)
             context = replace(context, sampling=replace(context.sampling, shared_noise=shared))
-        states, proposed, records, values = list(state.members), {}, {}, []
+        states, proposed, records, calibrated = list(state.members), {}, {}, []
         for index in self.enabled:
-            member, calibration = self.members[index], state.calibrations[index]
-            own = replace(context, calibration=calibration)
+            member, own = (
+                self.members[index],
+                replace(context, calibration=state.calibrations[index]),
+            )
             answer = member.get_spec_proposals(states[index], own, _share(member, budget))
             proposals, states[index] = checked(answer, type(member).__name__, context, budget)
-            proposed[index], records[index] = proposals, Record.of(proposals, context)
-            calibrated = isinstance(proposals.notes, Guesses)
-            values.append(
-                proposals.values
-                if calibrated
-                else calibrated_values(proposals, records[index], calibration)
-            )
-        proposals, names = replace(proposals, values=values[0]), None
+            proposed[index] = proposals
+            records[index] = record = Record.of(proposals, context)
+            guesses = replace(record.guesses, priors=own.chances(record.guesses))
+            calibrated.append(replace(record, guesses=guesses))
+        names = None
         if together or (self.chains and proposals.parents is not None):
-            proposals, names = merge(list(records.values()), values, budget, self.chains)
+            records[-1] = nodes = union(calibrated, context)
+            chances = state.calibrations[-1].chances(nodes.guesses)
+            proposals, names = best_nodes(nodes, chances, budget, self.chains)
+        elif not isinstance(proposals.notes, Guesses):
+            on_path = jnp.where(proposals.ancestors(), guesses.priors[:, None], 1)
+            proposals = replace(proposals, values=on_path.prod(-1))
         notes = _Notes(context.history.lengths, proposed, records, names)
         return replace(proposals, notes=notes), replace(state, members=tuple(states))
 

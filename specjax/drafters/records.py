@@ -6,9 +6,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Int, UInt32
 
-from specjax.drafters.calibration import Calibration, Guesses
+from specjax.drafters.calibration import Guesses
 from specjax.drafters.candidates import token_hash
 from specjax.drafters.growth import take_nodes
 from specjax.drafters.interface import DraftContext
@@ -64,14 +64,6 @@ class Record:
         """Which nodes are among the `chosen` ones of another tree with these `names`."""
         same = self.names[..., None] == names[:, None]
         return (same & chosen[:, None]).any(-1) & (self.token_ids >= 0)
-
-
-def calibrated_values(
-    proposals: SpeculativeProposals, record: Record, calibration: Calibration
-) -> Float[Array, "B K"]:
-    """The chance of each node with its whole path."""
-    chances = calibration.chances(record.guesses)
-    return jnp.where(proposals.ancestors(), chances[:, None], 1).prod(-1)
 
 
 def checked(proposed: Any, name: str, context: DraftContext, budget: int) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from specjax.drafters.calibration import Guesses
 from specjax.drafters.growth import Children, Frontier, Growth, grow, spine_of, take_nodes
 from specjax.drafters.interface import DraftContext, DrafterOptions
 from specjax.hardware import branches_are_free, hardware
-from specjax.models import Decoder
+from specjax.models import Decoder, count_bytes
 from specjax.sampling import (
     add_noise,
     gumbel_noise,
@@ -45,11 +45,7 @@ def drafter_quantization(target: Decoder) -> str | None:
 
 def pass_cost(drafter: Any, target: Decoder) -> float:
     """The tokens that the engine makes in the time of one pass over the `drafter`'s weights."""
-    drafter_bytes, target_bytes = (
-        sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
-        for weights in (drafter, target)
-    )
-    return min(_TOKENS_PER_STEP * drafter_bytes / target_bytes, _HIGHEST_PRICE)
+    return min(_TOKENS_PER_STEP * count_bytes(drafter) / count_bytes(target), _HIGHEST_PRICE)
 
 
 @dataclass(frozen=True)

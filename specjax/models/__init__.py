@@ -3,7 +3,7 @@
 from specjax.models.config import ExpertConfig, LayerConfig, ModelConfig
 from specjax.models.decoder import Decoder, DecoderLayer, ModelInfo
 from specjax.models.layers import MLP, Attention, Linear, RMSNorm
-from specjax.models.memory import free_bytes, total_bytes
+from specjax.models.memory import count_bytes, free_bytes, total_bytes
 from specjax.models.rope import Angles, Rope
 from specjax.models.specs import WeightSpec, tensor_shapes
 from specjax.models.weights import (
@@ -30,6 +30,7 @@ __all__ = [
     "Rope",
     "WeightSpec",
     "abstract_weights",
+    "count_bytes",
     "free_bytes",
     "initial_weights",
     "named_tensors",

@@ -1,6 +1,7 @@
 """How much memory a device has, and how much of it is left."""
 
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
@@ -11,6 +12,10 @@ _CGROUP_FILES = (
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "cache"),
 )
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def count_bytes(arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays) if hasattr(x, "dtype"))
 
 
 def free_bytes(device: jax.Device) -> int:

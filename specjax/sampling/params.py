@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from specjax.structures import as_python
+
 GREEDY_BELOW = 1e-5
 MAX_SAMPLES = 65_536
 
@@ -190,13 +192,25 @@ class SamplingParams:
             raise _refusal("logprobs", f"at most the vocabulary size, {vocab_size}", self.logprobs)
 
 
+def settings_per_prompt(
+    sampling: Mapping[str, Any], count: int
+) -> tuple[Sequence[SamplingParams], bool]:
+    """Each prompt's settings from a call's keywords, and whether they were given one by one."""
+    keywords = dict(sampling)
+    params = keywords.pop("params", None)
+    if params is not None and keywords:
+        raise ValueError(f"Pass params= or keywords, not both; got {', '.join(keywords)} too.")
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams(**keywords)] * count, False
+    if not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
+        raise ValueError(f"params is {params!r:.80}; pass a SamplingParams or a list of them.")
+    if len(params) != count:
+        raise ValueError(f"params has {len(params)} entries for {count} prompts; pass one each.")
+    return params, True
+
+
 def _refusal(name: str, expected: str, value: Any) -> ValueError:
     return ValueError(f"{name} must be {expected}; got {value!r:.80}.")
-
-
-def as_python(value: Any) -> Any:
-    """NumPy and JAX values as Python's own."""
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _number(name: str, value: Any, kind: type, allowed: Callable[[Any], bool], what: str) -> Any:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tokenizers
 
@@ -14,3 +15,19 @@ def test_a_stop_string_counts_in_a_token_that_ends_inside_a_character(may_stop, 
     assert builder.add(0, may_stop=may_stop) == may_stop
     assert may_stop or not builder.add(1, may_stop=True)
     assert builder.text == "".join(builder.pieces()) == text
+
+
+@pytest.mark.parametrize("decoder", ["ByteLevel", "Metaspace", "BPEDecoder", "WordPiece"])
+def test_an_answer_decoded_at_its_end_has_the_pieces_of_its_stream(decoder):
+    words = ["a", "▁b", "c</w>", "##d", "Ã", "©", "Ġe", ".", "<s>"]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(words)}, []))
+    backend.decoder = getattr(tokenizers.decoders, decoder)()
+    backend.add_special_tokens(["<s>"])
+    tokenizer = Tokenizer(backend)
+    for ids in np.random.default_rng(0).integers(len(words), size=(200, 8)).tolist():
+        at_once, streamed = (TextBuilder(tokenizer, (), ids[: ids[0] % 2]) for _ in range(2))
+        for token in ids[1:]:
+            streamed.add(token, may_stop=True)
+        streamed.finish([], stop_token=False)
+        at_once.finish(ids[1:], stop_token=False)
+        assert (at_once.text, at_once.pieces()) == (streamed.text, streamed.pieces())

@@ -158,9 +158,10 @@ def merged_paths(members, **options):
 
 def test_trees_merge_by_union():
     members = [lambda *_: [7, 8], lambda *_: [7, 9, -1], lambda *_: [3]]
-    expected = {(7,): 0.6, (3,): 0.6, (7, 8): 0.36, (7, 9): 0.36}
-    assert merged_paths(members) == pytest.approx(expected)
-    assert {(20,), *expected} <= set(merged_paths([*members, "lookup"]))
+    paths = merged_paths(members)
+    assert set(paths) == {(7,), (3,), (7, 8), (7, 9)}
+    assert paths[7,] > paths[3,] > paths[7, 8] == paths[7, 9] > 0
+    assert {(20,), *paths} <= set(merged_paths([*members, "lookup"]))
     assert list(merged_paths(members, chains=True)) == [(7,), (7, 8)]
 
 
