@@ -104,7 +104,7 @@ class Budget:
         return replace(shape, drafts=0, total_drafts=0) if self.adapts else shape
 
     def best_prefill(self, load: Load) -> StepShape:
-        return self._prefill_shape(load) if load.decoding else self.first_shape(load)
+        return self._prefill_shape(load) if load.rows > 1 else self.first_shape(load)
 
     def propose_shape(self) -> StepShape:
         most, width = self._sizes.max_drafts, self._sizes.max_length

@@ -107,14 +107,16 @@ def test_an_unexpected_error_has_no_traceback_unless_asked(run, monkeypatch):
         cli.main(["generate", "a"])
 
 
-def test_compiled_programs_are_kept_unless_the_user_has_a_place(run, monkeypatch, tmp_path):
+def test_jaxs_cache_is_only_for_many_hosts_whose_user_has_no_place(run, monkeypatch, tmp_path):
     updates = {}
     monkeypatch.setattr(jax.config, "update", updates.__setitem__)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *place: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    run("generate", "a")
-    assert not updates
+    run("generate", "a", "--distributed")
     monkeypatch.setattr(type(jax.config), "jax_compilation_cache_dir", None)
     run("generate", "a")
+    assert not updates
+    run("generate", "a", "--distributed")
     assert updates["jax_compilation_cache_dir"] == str(tmp_path / "specjax/jax")
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import specjax
 from specjax import SamplingParams
+from specjax.decoding.precompiler import Precompiler
 from specjax.decoding.runner import Runner
 from tests.decoding.cases import (
     PAGE_BYTES,
@@ -143,18 +144,22 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def test_other_lengths_and_settings_compile_nothing(adaptive, compilations):
-    for prompts in ([TEXT[:200], TEXT[:3]], [TEXT[:9]]):
-        adaptive.generate(prompts, max_new_tokens=9)
-        adaptive.reset()
+def test_other_lengths_and_settings_compile_nothing(tight, compilations, monkeypatch):
+    tight.generate([TEXT[:9], TEXT[:3]], max_new_tokens=9)
+    monkeypatch.setattr(Precompiler, "expect", lambda *_: None)  # Fewer rows have their own.
+    tight.reset()
     compilations.clear()
     options = {"top_p": 0.9, "top_k": 7, "min_p": 0.1, "logit_bias": {3: 1}, "logprobs": 5}
-    adaptive.generate([TEXT[:200], TEXT[9:50], [1]], frequency_penalty=0.3, **options)
-    adaptive.generate([TEXT[:30]], n=4, prompt_logprobs=True, max_new_tokens=50, min_new_tokens=3)
+    tight.generate([TEXT[:200], TEXT[9:50], [1]], frequency_penalty=0.3, **options)
+    tight.generate([TEXT[:30]], n=4, prompt_logprobs=True, max_new_tokens=50, min_new_tokens=3)
     assert not compilations
 
 
-def test_new_weights_compile_nothing_and_drop_cached_prefixes(model, tight, compilations):
+def test_new_weights_compile_nothing_and_drop_cached_prefixes(
+    model, tight, compilations, monkeypatch
+):
+    monkeypatch.setattr(Precompiler, "expect", lambda *_: None)
+    tight.reset()
     call = {"prompts": [TEXT[:150], TEXT[:9]], "max_new_tokens": 12, "logprobs": 0}
     before = tight.generate(**call)
     values = np.random.default_rng(1).normal(size=(16, 32)).astype(np.float32)

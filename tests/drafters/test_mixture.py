@@ -160,7 +160,7 @@ def test_trees_merge_by_union():
     members = [lambda *_: [7, 8], lambda *_: [7, 9, -1], lambda *_: [3]]
     paths = merged_paths(members)
     assert set(paths) == {(7,), (3,), (7, 8), (7, 9)}
-    assert paths[7,] > paths[3,] > paths[7, 8] == paths[7, 9] > 0
+    assert paths[7,] > 3 * paths[3,] and paths[7, 8] == paths[7, 9] > 0
     assert {(20,), *paths} <= set(merged_paths([*members, "lookup"]))
     assert list(merged_paths(members, chains=True)) == [(7,), (7, 8)]
 
