@@ -3,6 +3,7 @@
 import time
 
 import jax.numpy as jnp
+import numpy as np
 
 import specjax
 from benchmarks.workload import Workload, arguments, machine, print_header, print_row
@@ -16,18 +17,16 @@ def always_wrong(tokens: jnp.ndarray, length: jnp.ndarray) -> jnp.ndarray:
 
 def tokens_per_second(engine: specjax.Engine, prompts: list[list[int]], tokens: int) -> float:
     """Of the whole call, prefill included, from empty tables and without compilation."""
-    engine.generate([[1]] * len(prompts), max_new_tokens=3, ignore_eos=True)
-    engine.reset()
     started = time.perf_counter()
-    answers = engine.generate(prompts, max_new_tokens=tokens, ignore_eos=True)
-    compiling = max(answer.stats.compile_seconds for answer in answers)
-    return len(prompts) * tokens / (time.perf_counter() - started - compiling)
+    engine.generate(prompts, max_new_tokens=tokens, ignore_eos=True)
+    return len(prompts) * tokens / (time.perf_counter() - started)
 
 
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 4, 16, 64])
     parser.add_argument("--tokens", type=int, default=96, help="per prompt; a third above 16 rows")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     workload, model = Workload(args.model, args.files), specjax.load_model(args.model)
     drafters = {
@@ -39,13 +38,19 @@ def main() -> None:
     print_header(f"Batch sizes on {machine()}", ["Batch", "Plain tokens/s", *drafters])
     for size in args.sizes:
         prompts = workload.mixed(size, LONGEST_PROMPT)
-        speeds = []
+        tokens = args.tokens // (3 if size > 16 else 1)
         for engine in engines:
-            speeds.append(
-                tokens_per_second(engine, prompts, args.tokens // (3 if size > 16 else 1))
-            )
-            engine.release_cache()
-        print_row(size, speeds[0], *(speed / speeds[0] for speed in speeds[1:]))
+            engine.generate([[1]] * size, max_new_tokens=3, ignore_eos=True)
+            engine.reset()
+        rounds = []
+        for _ in range(args.rounds):  # The engines take turns, since a machine's speed drifts.
+            rounds.append([])
+            for engine in engines:
+                rounds[-1].append(tokens_per_second(engine, prompts, tokens))
+                engine.reset()
+        speeds = np.array(rounds)
+        ratios = np.median(speeds[:, 1:] / speeds[:, :1], axis=0)
+        print_row(size, np.median(speeds[:, 0]), *ratios)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ FOR_A_GPU = re.compile(
     r"|drafters/test_(draft_model|lookup)|learned/test_(engine|golden)"
     r"|models/test_golden|training/test_(objectives|optimizer))"
 )
-NOT_FOR_ONE = re.compile("no branches|settings_compile|mesh|split_by_head|pallas_tpu|on_a_cpu|is_sorted|16k_tokens")
+NOT_FOR_ONE = re.compile(
+    "no branches|settings_compile|mesh|split_by_head|pallas_tpu|on_a_cpu|is_sorted|16k_tokens"
+)
 
 
 def pytest_addoption(parser):
