@@ -6,6 +6,7 @@ Verification gets a chain of 31 drafts, of which 3 are accepted. The drafter's c
 rows of logits, adds noise and takes the best 8 tokens of each.
 """
 
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable
@@ -63,7 +64,7 @@ def main() -> None:
     history = sampling.TokenHistory(tokens, np.array([LENGTH // 2]), np.array([LENGTH // 4]))
 
     title = f"Sampling on {machine()}"
-    print_header(title, ["Option", "Verification, ms", "Drafter's call, ms"])
+    print_header(title, ["Option", "Verification, ms", "Branch-free, ms", "Drafter's call, ms"])
     for name, options in OPTIONS.items():
         params = sampling.SamplingParams(**options).resolve({}, VOCAB)
         settings = sampling.SamplingBatch.for_request(
@@ -72,7 +73,9 @@ def main() -> None:
         assert verify(logits, metadata, proposals, settings, history).counts == ACCEPTED + 1
         verifying = milliseconds(verify, logits, metadata, proposals, settings, history)
         drafting = milliseconds(draft, logits[None, :8], settings, history)
-        print_row(name, verifying, drafting)
+        static = dataclasses.replace(settings, stages=settings.needs().stages)
+        straight = milliseconds(verify, logits, metadata, proposals, static, history)
+        print_row(name, verifying, straight, drafting)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,13 @@
 
 import json
 import sys
+import time
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-import specjax
+from tests.decoding.cases import load_adaptive
 from tests.models.cases import expected, tensors_of
 from tests.support import TARGETS
 
@@ -19,7 +20,8 @@ def main(address, rank):
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     # The model axis crosses the processes, so neither holds all of the weights.
     mesh = Mesh(np.reshape(jax.devices(), (2, 2)).T, ("data", "model"))
-    engine = specjax.load(TARGETS / CASE, mesh=mesh, draft_tokens=3, batch_size=2, max_length=64)
+    # Adaptive, so that the hosts must agree on timings and on when a program is ready.
+    engine = load_adaptive(TARGETS / CASE, mesh=mesh, batch_size=2, max_length=64)
 
     def generate(temperature):
         prompts = expected(CASE)["input_ids"].tolist()
@@ -27,6 +29,10 @@ def main(address, rank):
         return [completion.token_ids for completion in completions]
 
     results = {"greedy": generate(0), "unseeded": generate(1.0)}
+    engine.reset()
+    cancelled = engine.submit([1, 2, 3], ignore_eos=True)
+    time.sleep(0.01 * int(rank))
+    cancelled.cancel()
     tensors = tensors_of(CASE)
     engine.update_weights({"model.norm.weight": -tensors["model.norm.weight"]})
     results["negated"] = generate(0)
