@@ -123,7 +123,9 @@ class Budget:
         return self._decode_shapes(load), [s for each in later for s in self._decode_shapes(each)]
 
     def choose(self, ready: Iterable[StepShape], load: Load) -> StepShape:
-        usable = sorted(self._usable(ready, load), key=lambda s: (s.rows, s.width, len(s.needs[0])))
+        usable = sorted(
+            self._usable(ready, load), key=lambda s: (s.rows, s.width, len(s.needs.stages))
+        )
         drafts_pay = not self._is_hopeless(load)
         decoding = [s for s in usable if s.kind == "decode" and (drafts_pay or not s.drafts)]
         if decoding:

@@ -109,10 +109,10 @@ class Programs(CompileQueue):
 
     def stored(self, name: str, value: Any = None) -> Any:
         """What is on disk about this target under a name, after saving any new `value`."""
-        key = fingerprint(name, self._target, self._settings.attention, self.placement)
-        if self._folder is not None and key is not None:
-            return self._folder.get(key) if value is None else self._folder.put(key, value)
-        return None
+        about = name, self._target, self._settings.attention, self.placement
+        if self._folder is None or (key := fingerprint(*about)) is None:
+            return None
+        return self._folder.get(key) if value is None else self._folder.put(key, value)
 
     def _run(self, key: Key, target: Decoder, drafter: Any, state: Any, *inputs: Any) -> Any:
         attention, sizes = self._settings.attention, self.sizes

@@ -132,6 +132,11 @@ def take_nodes(arrays: Any, index: Int[Array, "B n"]) -> Any:
     return jax.tree.map(lambda array: jax.vmap(lambda row, at: row[at])(array, index), arrays)
 
 
+def roots_of(context: DraftContext) -> Int[Array, " B"]:
+    history = context.history
+    return history.tokens[jnp.arange(len(history.lengths)), history.lengths - 1]
+
+
 def spine_of(
     context: DraftContext, token_ids: Int[Array, "B W-1"], inherited: Any = None
 ) -> Frontier:
@@ -139,9 +144,7 @@ def spine_of(
 
     The first round expands the whole path, so a few rounds can grow a deep tree.
     """
-    history = context.history
-    roots = take_nodes(history.tokens, history.lengths[:, None] - 1)
-    token_ids = jnp.concatenate([roots, token_ids], axis=1)
+    token_ids = jnp.concatenate([roots_of(context)[:, None], token_ids], axis=1)
     depths = jnp.broadcast_to(jnp.arange(token_ids.shape[1], dtype=jnp.int32), token_ids.shape)
     room = jnp.minimum(context.max_drafts, context.max_depth)[:, None]
     valid = (token_ids >= 0) & (depths < room)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.attention import RaggedBatch
-from specjax.drafters.growth import take_nodes
+from specjax.drafters.growth import roots_of, take_nodes
 from specjax.drafters.interface import DraftContext, StateSizes, TargetPass
 from specjax.drafters.learned.attending import PagedAttention, per_layer
 from specjax.drafters.learned.dflash import DFlash2Network, DFlashNetwork, DSparkNetwork
-from specjax.drafters.learned.proposer import Caches, NetworkProposer, kept_states, roots_of
+from specjax.drafters.learned.proposer import Caches, NetworkProposer, kept_states
 from specjax.drafters.trees import Level, Prediction, TreeShape, draft_tree, tree_from_depths
 from specjax.models import Decoder
 from specjax.sampling import top_candidates

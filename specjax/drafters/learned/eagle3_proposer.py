@@ -8,6 +8,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Int
 
 from specjax.attention import RaggedBatch
+from specjax.drafters.growth import roots_of
 from specjax.drafters.interface import DraftContext, StateSizes, TargetPass
 from specjax.drafters.learned.attending import PagedAttention, per_layer
 from specjax.drafters.learned.eagle3 import Eagle3Network
@@ -17,7 +18,6 @@ from specjax.drafters.learned.proposer import (
     NetworkProposer,
     RootInputs,
     kept_states,
-    roots_of,
 )
 from specjax.drafters.trees import Level, Prediction, draft_tree
 from specjax.models import Decoder

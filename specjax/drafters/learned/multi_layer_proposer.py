@@ -13,7 +13,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Int
 
 from specjax.attention import RaggedBatch
-from specjax.drafters.growth import take_nodes
+from specjax.drafters.growth import roots_of, take_nodes
 from specjax.drafters.interface import DraftContext, DrafterOptions, StateSizes, TargetPass
 from specjax.drafters.learned.attending import PagedAttention, per_layer
 from specjax.drafters.learned.multi_layer import MultiLayerNetwork
@@ -23,7 +23,6 @@ from specjax.drafters.learned.proposer import (
     NetworkProposer,
     RootInputs,
     kept_states,
-    roots_of,
     set_seats,
 )
 from specjax.drafters.trees import Level, Prediction, TreeShape, draft_tree

@@ -138,8 +138,3 @@ def set_seats(held: Array, context: DraftContext, changed: Bool[Array, " B"], ne
 def kept_states(seen: TargetPass) -> Tapped:
     """The tapped states in the order of `seen.kept_batch`, with zeros for its padding."""
     return only(seen.kept_batch.valid, seen.tapped[:, seen.kept])
-
-
-def roots_of(context: DraftContext) -> Int[Array, " B"]:
-    history = context.history
-    return history.tokens[jnp.arange(len(history.lengths)), history.lengths - 1]
