@@ -1,6 +1,7 @@
 """One layer's keys and values in a pool of pages."""
 
 import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
@@ -127,6 +128,13 @@ class PagedCache:
         pages, offsets = self._address(page_table, rows, targets)
         moved = self.keys[source], self.values[source]
         return self._scatter(sources != targets, pages, (offsets,), *moved)
+
+    @classmethod
+    def move_all(
+        cls, caches: Sequence[Self], page_table: Array, sources: Array, targets: Array
+    ) -> tuple[Self, ...]:
+        """`move` in caches of one shape. Sources and targets rise, and no target is later."""
+        return tuple(cache.move(page_table, sources, targets) for cache in caches)
 
     def copy_pages(self, sources: Int[Array, " n"], targets: Int[Array, " n"]) -> Self:
         """Copies whole pages. An entry whose source is its target does nothing."""

@@ -1,6 +1,6 @@
 """Where a step's flat tokens sit in the paged cache, and which slots each of them sees."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ class RaggedBatch:
         visible_from: A token sees the slots from this one ...
         visible_until: ... up to but not including this one ...
         tree_bits: ... and slot `visible_until + j` where bit j is set.
+        row_limit: A static bound on the tokens of one row, by which tiles are sized.
     """
 
     row_starts: Int[Array, " B+1"]
@@ -36,6 +37,12 @@ class RaggedBatch:
     visible_from: Int[Array, " T"]
     visible_until: Int[Array, " T"]
     tree_bits: Int32[Array, "T 4"]
+    row_limit: int | None = field(default=None, metadata={"static": True})
+
+    @property
+    def longest_row(self) -> int:
+        """The most tokens that a row can have."""
+        return min(self.row_limit or len(self.rows), len(self.rows))
 
     @property
     def valid(self) -> Bool[Array, " T"]:
@@ -48,6 +55,7 @@ class RaggedBatch:
         first_slots: Int[Array, " B"],
         page_table: Int[Array, "B P"],
         size: int,
+        row_limit: int | None = None,
     ) -> "RaggedBatch":
         """`counts[b]` tokens from `first_slots[b]` on, each seeing its row up to itself."""
         row_starts = starts_of(jnp.asarray(counts))
@@ -63,6 +71,7 @@ class RaggedBatch:
             visible_from=jnp.zeros_like(slots),
             visible_until=slots + valid,
             tree_bits=jnp.zeros((size, TREE_WORDS), jnp.int32),
+            row_limit=row_limit,
         )
 
     def with_tree(

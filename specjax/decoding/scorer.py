@@ -48,11 +48,12 @@ def pack(
     proposals: SpeculativeProposals,
     num_tokens: int,
     num_logits: int,
+    row_limit: int | None = None,
 ) -> PackedBatch:
     """Lays out the next `reads[b]` tokens of each row's history, and then its drafts."""
     history, drafts = context.history, proposals.proposal_lens
     batch = RaggedBatch.causal(
-        reads + drafts, context.cached_lengths, context.page_table, num_tokens
+        reads + drafts, context.cached_lengths, context.page_table, num_tokens, row_limit
     )
     rows, flat = batch.rows, jnp.arange(num_tokens)
     token_ids = history.tokens[rows, batch.slots]

@@ -143,7 +143,9 @@ def step(
 
     with jax.named_scope("score"):
         drafts = shape.total_drafts
-        packed = pack(context, rows.reads, proposals, shape.reads + drafts, shape.rows + drafts)
+        limit = None if shape.kind == "prefill" else 1 + proposals.proposal_token_ids.shape[1]
+        sizes = shape.reads + drafts, shape.rows + drafts, limit
+        packed = pack(context, rows.reads, proposals, *sizes)
         scorer = TargetScorer(drafter.taps if drafter else ())
         scores, states = scorer.score_proposals(state.cache, context, proposals, packed)
         is_prompt = packed.batch.valid & ~rows.decoding[packed.batch.rows]
@@ -223,7 +225,7 @@ def _move_path_into_line(cache: Cache, context: DraftContext, verdict: Verdict) 
     depths = jnp.arange(1, verdict.slots.shape[1])
     targets = roots + depths
     sources = jnp.where(depths < verdict.counts[:, None], roots + verdict.slots[:, 1:], targets)
-    return tuple(layer.move(context.page_table, sources, targets) for layer in cache)
+    return cache[0].move_all(cache, context.page_table, sources, targets)
 
 
 def _append(state: State, context: DraftContext, rows: Rows, verdict: Verdict) -> State:
@@ -255,10 +257,8 @@ def _kept_tokens(
     packed: PackedBatch, rows: Rows, before: DraftContext, after: DraftContext, verdict: Verdict
 ) -> tuple[Int[Array, " T"], RaggedBatch]:
     """The flat indices of the tokens that now are in the cache for good, and their layout."""
-    start = before.cached_lengths
-    batch = RaggedBatch.causal(
-        after.cached_lengths - start, start, rows.page_table, len(packed.token_ids)
-    )
+    start, sizes = before.cached_lengths, (len(packed.token_ids), packed.batch.row_limit)
+    batch = RaggedBatch.causal(after.cached_lengths - start, start, rows.page_table, *sizes)
     offsets = batch.slots - start[batch.rows]
     offsets = jnp.where(rows.decoding[batch.rows], verdict.slots[batch.rows, offsets], offsets)
     return jnp.where(batch.valid, packed.batch.row_starts[batch.rows] + offsets, 0), batch

@@ -139,7 +139,9 @@ class Level:
         """The valid nodes as flat tokens. They see slots up to the root's, and their ancestors."""
         valid, prefix = self.frontier.valid, root_slots + 1
         first_slots = prefix + (self.frontier.round - 1) * valid.shape[1]
-        batch = RaggedBatch.causal(valid.sum(-1), first_slots, page_table, valid.size)
+        batch = RaggedBatch.causal(
+            valid.sum(-1), first_slots, page_table, valid.size, valid.shape[1]
+        )
         positions = root_slots[:, None] + self.frontier.depths
         return batch.with_tree(prefix, self.pack(positions), self.pack(self.sees))
 

@@ -174,7 +174,8 @@ def _with_recent_rows(
     adjoins = (counts > 0) & (recent.cached_positions[:, 0] + recent.cached_len == starts)
     shift = jnp.where(adjoins, recent.cached_len, 0)
     size = len(hidden) + recent.cached_positions.size
-    batch = RaggedBatch.causal(counts + shift, starts - shift, kept.page_table, size)
+    limit = kept.longest_row + recent.cached_positions.shape[1]
+    batch = RaggedBatch.causal(counts + shift, starts - shift, kept.page_table, size, limit)
     rows, offsets = batch.rows, batch.slots - starts[batch.rows]
     old = recent.cached_hidden_states[rows, offsets + shift[rows]]
     new = hidden[kept.row_starts[rows] + offsets]

@@ -92,7 +92,7 @@ class ActiveRows:
     def batch(self, context: DraftContext, first_slots: Int[Array, " B"], n: int) -> RaggedBatch:
         """`n` causal tokens for each active row, in the order of `pack`."""
         size = len(self.active) * n
-        return RaggedBatch.causal(self.active * n, first_slots, context.page_table, size)
+        return RaggedBatch.causal(self.active * n, first_slots, context.page_table, size, n)
 
     def pack(self, array: Array) -> Array:
         """The active rows, then zeros."""
