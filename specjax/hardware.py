@@ -24,16 +24,40 @@ HOPPER_MULTIPROCESSORS = 132
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
 
 
-def hardware(mesh: Mesh | AbstractMesh | None = None) -> Hardware:
-    """The kind of a mesh's devices: this mesh or the ambient one, or else the default device."""
+def default_device() -> jax.Device:
+    """This host's first device, unless `jax.default_device` names another or a platform."""
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def device_kind(mesh: Mesh | AbstractMesh | None = None) -> str:
+    """The name of a mesh's devices: this mesh or the ambient one, or else the default device."""
     abstract = jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh
-    device = abstract.abstract_device or jax.devices()[0]
-    kind = device.device_kind.lower()
+    return (abstract.abstract_device or default_device()).device_kind
+
+
+def has_bfloat16(device: jax.Device) -> bool:
+    """NVIDIA's GPUs before Ampere have none, and widen each such weight to float32 in memory."""
+    capability = str(getattr(device, "compute_capability", ""))
+    return not capability[:1].isdigit() or float(capability) >= 8
+
+
+def hardware(mesh: Mesh | AbstractMesh | None = None) -> Hardware:
+    kind = device_kind(mesh).lower()
     if kind == "cpu":
         return "cpu"
     if "tpu" in kind:
         return "tpu"
     return "hopper" if any(name in kind for name in ("h100", "h200", "h800", "h20")) else "gpu"
+
+
+def is_gpu() -> bool:
+    return hardware() in ("hopper", "gpu")
+
+
+def token_multiple() -> int:
+    """XLA would pad each of cuBLAS's operands to this many rows, in a launch of its own."""
+    return 8 if is_gpu() else 1
 
 
 def usable_cores() -> int:
@@ -51,10 +75,12 @@ def repeat(wanted: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any,
     return body(carry) if count == 1 else jax.lax.fori_loop(0, count, lambda _, x: body(x), carry)
 
 
-def compiler_options() -> dict[str, Any]:
+def compiler_options(*, quantized: bool = False) -> dict[str, Any]:
     """XLA options for the outermost `jax.jit` of a decoding step."""
-    if hardware() in ("hopper", "gpu"):
+    if is_gpu():
         return {
+            # Triton's products take a second launch to sum their splits, but only they read int8.
+            "xla_gpu_enable_triton_gemm": quantized,
             # Only straight runs of kernels become CUDA graphs. With jax 0.11.2 on an H100, captured
             # loops gave wrong tokens, and captured branches beside moving slices failed at random.
             "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL",

@@ -1,5 +1,6 @@
 """What a long call shows on standard error. Of several hosts, only the first speaks."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ from rich import progress
 from rich.console import Console
 
 from specjax.display import printable
+
+LOG = logging.getLogger("specjax")
 
 _SECONDS_BETWEEN_LINES = 30
 _QUIET_SECONDS, _SECONDS_BETWEEN_DRAWINGS = 1.5, 0.2

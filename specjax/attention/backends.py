@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from specjax.hardware import HAS_MOSAIC_GPU, Hardware, hardware
+from specjax.hardware import HAS_MOSAIC_GPU, Hardware, default_device, hardware
 
 KERNEL_DTYPES = {"pallas_gpu": ("bfloat16", "float16"), "pallas_tpu": ("bfloat16", "float32")}
 KERNEL_HARDWARE: dict[str, Hardware] = {"pallas_gpu": "hopper", "pallas_tpu": "tpu"}
@@ -54,5 +54,5 @@ def is_single_device(mesh: Mesh | None) -> bool:
 
 def has_cudnn_attention() -> bool:
     """Whether the GPUs are NVIDIA's, from Ampere on."""
-    capability = str(getattr(jax.devices()[0], "compute_capability", ""))
+    capability = str(getattr(default_device(), "compute_capability", ""))
     return hardware() == "hopper" or (capability[:1].isdigit() and float(capability) >= 8)

@@ -17,6 +17,7 @@ from specjax import cpu
 from specjax.attention import backends
 from specjax.attention.query_tiles import tile_queries, tokens_per_row
 from specjax.attention.ragged import RaggedBatch, is_visible
+from specjax.attention.rotary import Projection
 from specjax.attention.sharding import constrain, head_axes
 from specjax.attention.softmax import NO_PEAK, across, contract, softmax_finish, softmax_step
 from specjax.hardware import hardware, round_up
@@ -110,13 +111,7 @@ class PagedCache:
         """Stores each token's key and value at its slot. Padding writes nothing."""
         pages, offsets = self._address(batch.page_table, batch.rows, batch.slots)
         k, v = (self.pad_heads(x).reshape(len(x), -1) for x in (k, v))
-        # A masked value is multiplied by 0, so it must be finite. A key is masked by selection,
-        # so it can carry the failure instead, to just those queries that see the slot.
-        finite = jnp.isfinite(v)
-        k, v = (
-            x.view(self.keys.dtype)
-            for x in (jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0))
-        )
+        k, v = (x.view(self.keys.dtype) for x in storable(k, v))
         return self._scatter(batch.valid, pages, (offsets,), k, v)
 
     def move(
@@ -152,6 +147,14 @@ class PagedCache:
             )
         scale = self.head_dim**-0.5 if scale is None else scale
         return self._attend(q, batch, scale).astype(q.dtype)
+
+    def write_and_attend(
+        self, batch: RaggedBatch, qkv: Projection
+    ) -> tuple[Float[Array, "T Hq D"], Self]:
+        """A layer's whole use of its cache, which a back end may do in fewer kernels."""
+        q, k, v = qkv.heads()
+        cache = self.write(batch, k, v)
+        return cache.attend(q, batch), cache
 
     def pad_heads(self, x: Float[Array, "T H D"]) -> Float[Array, "T H stored"]:
         """`x` in the cache's type and stored head size."""
@@ -201,6 +204,15 @@ class PagedCache:
             keys=self.keys.at[index].set(k, mode="drop"),
             values=self.values.at[index].set(v, mode="drop"),
         )
+
+
+def storable(k: Array, v: Array) -> tuple[Array, Array]:
+    """A masked value is multiplied by 0, so it must be finite.
+
+    A key is masked by selection, so it carries the failure to just the queries that see the slot.
+    """
+    finite = jnp.abs(v.astype(jnp.float32)) < jnp.inf
+    return jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
 
 
 def _kernel_objection(name: str, page_size: int, head_dim: int, dtype: jnp.dtype) -> str | None:

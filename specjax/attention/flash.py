@@ -19,7 +19,7 @@ from specjax.attention.dropout import query_seeds
 from specjax.attention.masks import MaskMod
 from specjax.attention.pattern import Pattern, Settings
 from specjax.attention.sharding import head_axes, mesh_of, per_device, row_axes, vary_like
-from specjax.hardware import hardware
+from specjax.hardware import is_gpu
 
 # Each has `choose_tiles`, `forward` and `backward`, and is imported on first use.
 _MODULES = {
@@ -147,7 +147,7 @@ def _choose(
 def _cudnn_objection(
     q: Array, k: Array, config: FlashAttentionConfig, mask: BlockMask | None
 ) -> str | None:
-    if hardware() not in ("hopper", "gpu") or not backends.has_cudnn_attention():
+    if not is_gpu() or not backends.has_cudnn_attention():
         return "it needs an NVIDIA GPU of the Ampere generation or later"
     if q.dtype.itemsize != 2 or q.shape[-1] % 8 or q.shape[-1] > 128:
         return (

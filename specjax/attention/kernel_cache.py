@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention.cache import PagedCache
 from specjax.attention.pattern import pad_axis
@@ -68,27 +68,43 @@ class KernelCache(PagedCache, ABC):
             group = q.shape[1] // kv_heads
             plan = self.plan(batch, kv_heads, group)
             tiles = tile_queries(batch, plan.tile_tokens)
-            work = _deal(tiles, plan.pages_per_step * self.page_size, plan.splits)
-            out, lse = self.run_kernel(
-                plan,
-                scale,
-                work,
-                pad_axis(batch.page_table, 1, plan.pages_per_step),
-                pad_axis(jnp.repeat(tiles.rules, group, axis=2), 2, plan.tile_rows),
-                pad_axis(tiles.fold(q, kv_heads), 2, plan.tile_rows),
-                keys,
-                values,
-            )
-            merged = _merge_splits(out, lse, written=work.begin < work.end)
-            return tiles.unfold(merged[:, :, : plan.tile_tokens * group].astype(q.dtype))
+            tiled = pad_axis(tiles.fold(q, kv_heads), 2, plan.tile_rows)
+            partial = self._attend_tiles(plan, tiles, group, batch, scale, tiled, keys, values)
+            merged = _merge_splits(*partial)[:, :, : plan.tile_tokens * group]
+            return tiles.unfold(merged.astype(q.dtype))
 
-        heads = head_axes(self.mesh, self.kv_heads)
-        q_spec, pool_spec = P(None, heads), P(None, None, heads)
-        attend = per_device(
-            attend_own_heads, self.mesh, (q_spec, P(), pool_spec, pool_spec), q_spec
-        )
-        keys, values = (lax.bitcast_convert_type(x, self.dtype) for x in (self.keys, self.values))
-        return attend(self.pad_heads(q), batch, keys, values)[..., : self.head_dim]
+        q_spec = P(None, self._heads)
+        specs = q_spec, P(), self._pool_spec, self._pool_spec
+        attend = per_device(attend_own_heads, self.mesh, specs, q_spec)
+        return attend(self.pad_heads(q), batch, *self._pools)[..., : self.head_dim]
+
+    @property
+    def _heads(self) -> tuple[str, ...] | None:
+        return head_axes(self.mesh, self.kv_heads)
+
+    @property
+    def _pool_spec(self) -> P:
+        return P(None, None, self._heads)
+
+    @property
+    def _pools(self) -> list[Array]:
+        return [lax.bitcast_convert_type(x, self.dtype) for x in (self.keys, self.values)]
+
+    def _attend_tiles(
+        self,
+        plan: Plan,
+        tiles: QueryTiles,
+        group: int,
+        batch: RaggedBatch,
+        scale: float,
+        q: Float[Array, "N Hkv rows D"],
+        *pools: Array,
+    ) -> tuple[Array, Array, Bool[Array, "N splits"]]:
+        """What `run_kernel` gives, and which splits it has written."""
+        work = _deal(tiles, plan.pages_per_step * self.page_size, plan.splits)
+        table = pad_axis(batch.page_table, 1, plan.pages_per_step)
+        rules = pad_axis(jnp.repeat(tiles.rules, group, axis=2), 2, plan.tile_rows)
+        return *self.run_kernel(plan, scale, work, table, rules, q, *pools), work.begin < work.end
 
 
 def _deal(tiles: QueryTiles, span: int, splits: int) -> Work:

@@ -52,13 +52,20 @@ class QueryTiles:
 
 def tokens_per_row(batch: RaggedBatch) -> int:
     """How many tokens each row has if they are spread evenly."""
-    return -(-len(batch.rows) // len(batch.page_table))
+    return -(-batch.most_tokens // len(batch.page_table))
+
+
+def count_tiles(batch: RaggedBatch, size: int) -> int:
+    """The most tiles of `size` tokens that a batch of this shape can need."""
+    tokens, rows = batch.most_tokens, len(batch.page_table)
+    return min(
+        (tokens + min(rows, tokens) * (size - 1)) // size, rows * -(-batch.longest_row // size)
+    )
 
 
 def tile_queries(batch: RaggedBatch, size: int) -> QueryTiles:
-    """As many tiles of `size` tokens as any batch of this shape can need."""
-    num_tokens, num_rows = len(batch.rows), len(batch.page_table)
-    count = (num_tokens + min(num_rows, num_tokens) * (size - 1)) // size
+    """Cuts each row into tiles of `size` tokens."""
+    num_tokens, count = len(batch.rows), count_tiles(batch, size)
     first_tiles = starts_of(-(-jnp.diff(batch.row_starts) // size))
     rows, index_in_row = locate(first_tiles, count)
     tokens = (batch.row_starts[rows] + index_in_row * size)[:, None] + jnp.arange(size)

@@ -1,6 +1,7 @@
 """Where a step's flat tokens sit in the paged cache, and which slots each of them sees."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,11 @@ class RaggedBatch:
     def longest_row(self) -> int:
         """The most tokens that a row can have."""
         return min(self.row_limit or len(self.rows), len(self.rows))
+
+    @property
+    def most_tokens(self) -> int:
+        """The tokens past these are padding in every batch of this shape."""
+        return min(len(self.page_table) * self.longest_row, len(self.rows))
 
     @property
     def valid(self) -> Bool[Array, " T"]:
@@ -93,6 +99,12 @@ class RaggedBatch:
             tree_bits=jnp.where(in_tree[:, None], pack_bits(sees), self.tree_bits),
         )
 
+    def padded(self, size: int) -> "RaggedBatch":
+        """The same batch with padding up to `size` tokens."""
+        by_token = ("rows", "slots", "positions", "visible_from", "visible_until", "tree_bits")
+        arrays: dict[str, Any] = {name: pad_tokens(getattr(self, name), size) for name in by_token}
+        return replace(self, **arrays, row_limit=self.longest_row)
+
     def windowed(self, window: int | None) -> "RaggedBatch":
         """Limits each token to the last `window` positions, its own included."""
         if window is None:
@@ -106,6 +118,10 @@ class RaggedBatch:
             visible_from=jnp.clip(oldest, self.visible_from, self.visible_until),
             tree_bits=pack_bits(sees & (positions >= oldest[:, None])),
         )
+
+
+def pad_tokens(x: Array, size: int) -> Array:
+    return jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
 
 
 def starts_of(counts: Int[Array, " B"]) -> Int[Array, " B+1"]:

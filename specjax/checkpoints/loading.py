@@ -15,13 +15,15 @@ from specjax import models
 from specjax.checkpoints.files import GENERATION_CONFIG, Checkpoint
 from specjax.checkpoints.layouts import SeparateTensors
 from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.hardware import default_device, has_bfloat16
 from specjax.linear.weights import check_quantize
 from specjax.models import Decoder, ModelConfig, ModelInfo, Placement
 from specjax.models.decoder import EMBEDDING, HEAD
 from specjax.models.fields import MAX_LAYERS, Fields
-from specjax.models.sharding import auto_mesh
+from specjax.models.sharding import auto_mesh, local_devices
 from specjax.models.specs import weight_specs
 from specjax.models.weights import Module, Progress, fill_weights
+from specjax.report import LOG
 
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -39,7 +41,8 @@ def load_model(
 
     Args:
         model: A hub name or a folder. With `random_weights`, also the path of a config file.
-        dtype: The type of weights and activations, or its name; by default the checkpoint's own.
+        dtype: The type of weights and activations, or its name; by default the checkpoint's own,
+            with float16 for bfloat16 on a GPU that lacks it.
         quantize: `"int8"` rounds each matrix while loading, with one scale per output channel.
         mesh: Heads, MLP columns and experts go over its axis named `model`, `tp` or `tensor`.
         random_weights: Builds the model from its config alone, for benchmarks.
@@ -49,7 +52,11 @@ def load_model(
     config = _read_config(checkpoint)
     if not random_weights:
         checkpoint.refuse_quantized()
-    placement = _placement(checkpoint, dtype, quantize, mesh, has_tensors=not random_weights)
+    stored = _stored_dtype(checkpoint.config)
+    if dtype is None and stored is None and not random_weights and EMBEDDING in checkpoint.tensors:
+        stored = checkpoint.tensors[EMBEDDING].dtype
+    placement = _placement(dtype, stored or "float32", quantize, mesh, checkpoint.name)
+    _mention_idle_devices(placement)
     # Before any weights are downloaded.
     check_fit(Decoder(config, placement), placement, checkpoint.name)
     if random_weights:
@@ -70,13 +77,13 @@ def load_model(
 def abstract_model(
     model: str | os.PathLike[str] | Mapping[str, Any],
     *,
-    dtype: DTypeLike = "bfloat16",
+    dtype: DTypeLike | None = None,
     quantize: str | None = None,
     mesh: Mesh | None = None,
 ) -> Decoder:
     """A decoder of shapes and shardings, from a config, to compile for devices that are absent."""
     config = model if isinstance(model, Mapping) else Checkpoint(model).config
-    placement = Placement(parse_dtype(dtype), quantize, auto_mesh(mesh))
+    placement = _placement(dtype, _stored_dtype(config) or "bfloat16", quantize, mesh, "the config")
     return models.abstract_weights(Decoder(ModelConfig.from_dict(config), placement), placement)
 
 
@@ -122,7 +129,7 @@ def check_tensors(
 
 def check_fit(blueprint: Any, placement: Placement, name: str) -> None:
     """Refuses weights that their devices cannot hold."""
-    devices = jax.local_devices()[:1] if placement.mesh is None else placement.mesh.local_devices
+    devices = local_devices(placement.mesh)
     needed = sum(map(placement.device_bytes, weight_specs(blueprint)))
     if devices[0].platform == "cpu":
         needed *= len(devices)
@@ -147,17 +154,31 @@ def parse_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
     raise ValueError(f"{name} is {dtype!r}; use one of {', '.join(DTYPES)}")
 
 
+def _stored_dtype(config: Mapping[str, Any]) -> Any:
+    return config.get("dtype") or config.get("torch_dtype")
+
+
 def _placement(
-    checkpoint: Checkpoint, dtype: Any, quantize: str | None, mesh: Mesh | None, has_tensors: bool
+    dtype: Any, stored: Any, quantize: str | None, mesh: Mesh | None, name: str
 ) -> Placement:
     check_quantize(quantize)
-    if dtype is not None:
-        return Placement(parse_dtype(dtype), quantize, auto_mesh(mesh))
-    own = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    if own is None and has_tensors and EMBEDDING in checkpoint.tensors:
-        own = checkpoint.tensors[EMBEDDING].dtype
-    own = parse_dtype(own or "float32", f"the dtype of {checkpoint.name}")
-    return Placement(own, quantize, auto_mesh(mesh))
+    mesh = auto_mesh(mesh)
+    chosen = parse_dtype(stored, f"the dtype of {name}") if dtype is None else parse_dtype(dtype)
+    device = default_device() if mesh is None else mesh.devices.flat[0]
+    if chosen == jnp.bfloat16 and not has_bfloat16(device):
+        if dtype is None:
+            return Placement(np.dtype("float16"), quantize, mesh)
+        LOG.warning("A %s has no bfloat16; dtype='float16' is much faster.", device.device_kind)
+    return Placement(chosen, quantize, mesh)
+
+
+def _mention_idle_devices(placement: Placement) -> None:
+    count = jax.local_device_count()
+    if count > 1 and placement.mesh is None and jax.config.jax_default_device is None:
+        LOG.warning(
+            f"Using one of {count} devices. To use them all, pass mesh=jax.make_mesh(({count},), "
+            f"('model',)) or --mesh model={count}; to choose one, set jax.default_device."
+        )
 
 
 def _read_config(checkpoint: Checkpoint, names: Collection[str] | None = None) -> ModelConfig:

@@ -11,10 +11,11 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSha
 
 from specjax.checkpoints.layouts import SeparateTensors, stacked_name
 from specjax.checkpoints.loading import check_tensors
+from specjax.hardware import default_device
 from specjax.linear import to_dense
 from specjax.models import Decoder, Placement, WeightSpec, tensor_shapes
 from specjax.models.decoder import EMBEDDING, HEAD
-from specjax.models.sharding import auto_mesh, use_mesh
+from specjax.models.sharding import auto_mesh, use_devices
 from specjax.models.weights import map_specs, weight_tensors
 
 NamedWeights = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -29,7 +30,7 @@ def replace_weights(model: Decoder, weights: Decoder | NamedWeights) -> Decoder:
     layout, type and sharding. They are copied, so the caller may go on to donate them. The result
     has the structure, types and shardings of `model`, and so needs no compilation.
     """
-    with use_mesh(None):
+    with use_devices(None, model.norm):
         if isinstance(weights, Decoder):
             return _copy_model(model, weights)
         stored = _named_arrays(weights)
@@ -121,7 +122,7 @@ def _update(
 
 def _place(placement: Placement, spec: WeightSpec, parts: list[Any]) -> Any:
     """Joins a weight on its own devices, from its tensors or from its experts already stacked."""
-    sharding: Any = placement.sharding(spec) or SingleDeviceSharding(jax.local_devices()[0])
+    sharding: Any = placement.sharding(spec) or SingleDeviceSharding(default_device())
     # A single expert's tensor lacks the axis that is split.
     whole = placement.mesh is not None and parts[0].ndim < len(spec.shape)
     parts = jax.device_put(parts, sharding.update(spec=PartitionSpec()) if whole else sharding)

@@ -12,7 +12,7 @@ from specjax.decoding.engine import Engine
 from specjax.decoding.sizes import EngineSettings
 from specjax.drafters import DrafterOptions, as_proposer
 from specjax.models import Decoder
-from specjax.models.sharding import auto_mesh, use_mesh
+from specjax.models.sharding import auto_mesh
 from specjax.models.weights import Progress
 from specjax.sampling import Rule
 
@@ -39,7 +39,8 @@ def load(
         model: A hub name, a folder, or a model from `load_model`.
         drafter: None for plain decoding, `"lookup"`, a hub name or folder, a
             `SpeculativeProposer`, a function `propose(tokens, length)`, or a list of these.
-        dtype: The type of weights and activations, or its name; by default the checkpoint's own.
+        dtype: The type of weights and activations, or its name; by default the checkpoint's own,
+            with float16 for bfloat16 on a GPU that lacks it.
         quantize: `"int8"` rounds the target's matrices while loading.
         max_length: The most tokens of a prompt and its answer; by default what fits the model
             and the cache.
@@ -77,7 +78,7 @@ def load(
             max_length=settings.max_length,
             progress=progress,
         )
-        with use_mesh(model.mesh):
+        with model.on_devices():
             proposer = proposer.bind(model, options)
     return Engine(model, proposer, settings)
 

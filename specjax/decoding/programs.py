@@ -18,7 +18,6 @@ from specjax.drafters import Mixture
 from specjax.hardware import compiler_options
 from specjax.models import Decoder
 from specjax.models.replicas import across_replicas, spans_hosts
-from specjax.models.sharding import use_mesh
 from specjax.runtime.compile_queue import CompileQueue
 from specjax.runtime.disk_cache import fingerprint, open_folder
 from specjax.sampling import SamplingBatch, SamplingNeeds
@@ -58,7 +57,7 @@ class Programs(CompileQueue):
 
     def lower(self, key: Key, name: str = "specjax") -> jax.stages.Lowered:
         state = [] if key in (START, TIMED_PASS) else self.build(START).out_info[0]
-        with use_mesh(self.mesh):
+        with self._target.on_devices():
             inputs = self._blank_inputs(key)
             if self.sizes.replicas > 1:
                 inputs = jax.tree.map(lambda x: np.stack([x] * self.sizes.replicas), inputs)
@@ -73,18 +72,19 @@ class Programs(CompileQueue):
                 return jax.tree.leaves(state), outputs
 
             program.__name__ = name
+            quantized = any(weight.dtype == jnp.int8 for weight in self._weights)
             free = None if self.mesh else self.placement
             jitted = jax.jit(
                 program,
                 out_shardings=([x.sharding for x in state] or free, self.placement),
                 donate_argnums=1,
-                compiler_options=compiler_options(),
+                compiler_options=compiler_options(quantized=quantized),
             )
             return jitted.lower(self._weights, state, jax.tree.map(self._abstract, inputs))
 
     def abstract_state(self) -> State:
         """Of one replica."""
-        with use_mesh(self.mesh):
+        with self._target.on_devices():
             return jax.eval_shape(
                 lambda weights: self._run(START, *self._structure.unflatten(weights), None)[0],
                 self._weights,

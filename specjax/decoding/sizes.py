@@ -12,7 +12,7 @@ from specjax.drafters import Members, Mixture, StateSizes
 from specjax.hardware import branches_are_free, hardware
 from specjax.models import Decoder, count_bytes, free_bytes, total_bytes
 from specjax.models.replicas import agree, count_replicas
-from specjax.models.sharding import axes_size, split_axes, use_mesh
+from specjax.models.sharding import axes_size, local_devices, split_axes
 from specjax.sampling import Rule, SamplingNeeds
 
 _SHORTEST_HISTORY = 2048
@@ -117,7 +117,7 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
             f"max_length is {wanted}, but the dynamic RoPE of {model.info.name} ends at "
             f"{model.config.rope.max_length} positions; use that many or fewer."
         )
-    with use_mesh(model.mesh):
+    with model.on_devices():
         on_cpu, branches = hardware() == "cpu", branches_are_free()
         most = min(drafter.max_drafts or MAX_TREE_SLOTS, MAX_TREE_SLOTS) if drafter else 0
         if settings.draft_tokens is not None:
@@ -166,7 +166,7 @@ def _default_cache_bytes(model: Decoder, drafter: Mixture | None, lazy: bool) ->
     So it seldom changes between runs, and the programs on disk, which serve one size, are found.
     """
     mesh = model.mesh
-    devices = mesh.local_devices if mesh else jax.local_devices()[:1]
+    devices = local_devices(mesh)
     total, free = (min(map(measure, devices)) for measure in (total_bytes, free_bytes))
     shards = axes_size(mesh, split_axes(mesh, "heads", model.config.num_kv_heads))
     # The rest is for activations and logits, and on a host for other programs.

@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specjax.hardware import hardware, precision_for
+from specjax.hardware import hardware, is_gpu, precision_for
 from specjax.linear.int8 import Int8Weight
 
 _MANY_ROWS = 512  # With fewer, widening a weight for one product costs more than it saves.
@@ -25,23 +25,31 @@ class Norm(NamedTuple):
 def rms_norm(x: Float[Array, "*rows width"], norm: Norm) -> Float[Array, "*rows width"]:
     """Normalizes in float32, and rounds before scaling, as transformers does."""
     wide = x.astype(jnp.float32)
-    unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + norm.eps)
-    return unit.astype(x.dtype) * norm.scale.astype(x.dtype)
+    mean_square = jnp.mean(wide * wide, axis=-1, keepdims=True)
+    return scale_to_unit(x, mean_square, norm.eps) * norm.scale.astype(x.dtype)
+
+
+def scale_to_unit(x: Array, mean_square: Array, eps: float) -> Array:
+    return (x.astype(jnp.float32) * jax.lax.rsqrt(mean_square + eps)).astype(x.dtype)
 
 
 def silu_gate(both: Float[Array, "*rows double"]) -> Float[Array, "*rows half"]:
-    gate, up = jnp.split(both, 2, axis=-1)
+    gate, up = jnp.split(both.astype(jnp.float32), 2, axis=-1)
     return jax.nn.silu(gate) * up
 
 
-def product(x: Float[Array, "*rows in"], weight: Array | Int8Weight) -> Float[Array, "*rows out"]:
-    """`x @ weight.T` in float32."""
-    if x.size == x.shape[-1] and hardware() == "cpu":
-        # XLA:CPU multiplies one row ten times slower than two.
+def product(
+    x: Float[Array, "*rows in"], weight: Array | Int8Weight, dtype: DTypeLike = jnp.float32
+) -> Float[Array, "*rows out"]:
+    """`x @ weight.T`, summed in float32, and given in that or in `dtype`."""
+    if x.size == x.shape[-1] and hardware() != "tpu":
+        # For one row, XLA:CPU is ten times slower, and XLA:GPU widens the weight in memory.
         padded = jnp.pad(x.reshape(1, -1), ((0, 1), (0, 0)))
-        return product(padded, weight)[0].reshape(*x.shape[:-1], -1)
+        return product(padded, weight, dtype)[0].reshape(*x.shape[:-1], -1)
     if isinstance(weight, Int8Weight):
         return product(x, weight.values.astype(x.dtype)) * weight.scales
+    if is_gpu() and dtype == x.dtype:  # cuBLAS then rounds, and adds a residual, in one launch.
+        return _contract(x, weight, dtype, may_widen=False)
     return _wide_product(x, weight)
 
 

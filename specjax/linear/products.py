@@ -94,18 +94,18 @@ def _product(
 
 
 def _by_xla(options: _Options, operands: _Operands) -> Array:
-    return _around(_xla_product, options, operands)
+    return _around(partial(_xla_product, options.out_dtype), options, operands)
 
 
-def _xla_product(x: Array, weight: Weight, group_sizes: Array | None) -> Array:
+def _xla_product(dtype: np.dtype, x: Array, weight: Weight, group_sizes: Array | None) -> Array:
     plain = unpack(weight) if isinstance(weight, PackedWeight) else weight
     if group_sizes is None:
-        return dense.product(x, plain)
+        return dense.product(x, plain, dtype)
     return tiled_product(x, plain, group_sizes)
 
 
 def _around(multiply: Any, options: _Options, operands: _Operands) -> Array:
-    """The norm, the gate and the residual in XLA, around a bare float32 product."""
+    """The norm, the gate and the residual in XLA, around a bare product."""
     x, weight, scale, residual, group_sizes = operands
     x = x if scale is None else dense.rms_norm(x, Norm(scale, options.eps))
     result = multiply(x, weight, group_sizes)

@@ -70,6 +70,9 @@ def take_rows(weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids in"
     """Rows of the matrix, as an embedding reads them. Ids out of range are clipped."""
     if isinstance(weight, PackedWeight):
         return to_dense(unpack_rows(weight, ids))
+    if ids.size == 1:  # For one id, XLA's partitioner would gather the whole table and slice it.
+        pair = jax.lax.optimization_barrier(take_rows(weight, jnp.stack([ids, ids])))
+        return pair[0]
     return to_dense(jax.tree.map(lambda part: jnp.take(part, ids, axis=0, mode="clip"), weight))
 
 

@@ -1,10 +1,11 @@
 """One decoder for every target family, and the layers that drafters share with it."""
 
+from specjax.attention.rotary import Angles
 from specjax.models.config import ExpertConfig, LayerConfig, ModelConfig
 from specjax.models.decoder import Decoder, DecoderLayer, ModelInfo
 from specjax.models.layers import MLP, Attention, Linear, RMSNorm
 from specjax.models.memory import count_bytes, free_bytes, total_bytes
-from specjax.models.rope import Angles, Rope
+from specjax.models.rope import Rope
 from specjax.models.specs import WeightSpec, tensor_shapes
 from specjax.models.weights import (
     Placement,

@@ -1,6 +1,7 @@
 """The decoder: whole sequences for scoring and training, and flat tokens over a paged cache."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,13 +16,15 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from specjax import attention
 from specjax.attention import PAGE_SIZE, PagedCache, RaggedBatch
+from specjax.attention.ragged import pad_tokens
+from specjax.attention.rotary import Angles, Heads
 from specjax.attention.sharding import constrain
-from specjax.linear import Weight, take_rows
+from specjax.hardware import round_up, token_multiple
+from specjax.linear import Weight, matmul, take_rows
 from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.experts import MixtureOfExperts
-from specjax.models.layers import MLP, Attention, Heads, Linear, RMSNorm
-from specjax.models.rope import Angles
-from specjax.models.sharding import call_on_mesh, shard_rows, split_axes, use_mesh
+from specjax.models.layers import MLP, Attention, Linear, RMSNorm
+from specjax.models.sharding import call_on_mesh, shard_rows, split_axes, use_devices
 from specjax.models.weights import Placement
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -65,25 +68,26 @@ class DecoderLayer(nnx.Module):
         self.owns_kv = layer.owns_kv
 
     def finish(
-        self, x: Float[Array, "*tokens hidden"], attended: Heads, mesh: Mesh | None = None
+        self,
+        x: Float[Array, "*tokens hidden"],
+        attended: Heads,
+        mesh: Mesh | None = None,
+        tokens: int | None = None,
     ) -> Float[Array, "*tokens hidden"]:
-        """All that follows attention, with `x` as the residual stream."""
+        """All that follows attention, on the residual stream `x`. Past `tokens` it is padding."""
         x = self.self_attn.output(attended, residual=x)
         if isinstance(self.mlp, MixtureOfExperts):
-            return self.mlp(self.post_attention_layernorm(x), residual=x, mesh=mesh)
+            return self.mlp(self.post_attention_layernorm(x), residual=x, mesh=mesh, most=tokens)
         return self.mlp(x, norm=self.post_attention_layernorm, residual=x)
 
     @jax.jit
     def forward(
         self, x: Float[Array, "T hidden"], angles: Angles, batch: RaggedBatch, cache: PagedCache
     ) -> tuple[Float[Array, "T hidden"], PagedCache]:
-        """Flat tokens over a cache, which is another layer's unless this one owns its K and V."""
-        if self.owns_kv:
-            q, k, v = self.self_attn.project(x, angles, norm=self.input_layernorm)
-            cache = cache.write(batch, k, v)
-        else:
-            q = self.self_attn.query(x, angles, norm=self.input_layernorm)
-        return self.finish(x, cache.attend(q, batch), cache.mesh), cache
+        attended, cache = self.self_attn.over_cache(
+            x, angles, batch, cache, norm=self.input_layernorm
+        )
+        return self.finish(x, attended, cache.mesh, batch.most_tokens), cache
 
     @partial(jax.jit, static_argnames="mesh")
     def __call__(
@@ -134,6 +138,10 @@ class Decoder(nnx.Module):
         """The `[vocabulary, hidden]` weight that gives the logits."""
         return (self.lm_head or self.embed_tokens).matrix(self.dtype)
 
+    def on_devices(self) -> AbstractContextManager[None]:
+        """A context in which arrays are made, and kernels chosen, for this model's devices."""
+        return use_devices(self.mesh, self.norm)
+
     def blueprint(self) -> "Decoder":
         """This model with a `WeightSpec` in the place of each weight."""
         return Decoder(self.config, self.placement, self.info)
@@ -147,8 +155,8 @@ class Decoder(nnx.Module):
         def by_rows(mesh: Any) -> PartitionSpec:
             return PartitionSpec(split_axes(mesh, "rows", len(normed)))
 
-        head = self.lm_head or self.embed_tokens
-        return call_on_mesh(self.mesh, partial(_logits, mesh=self.mesh), head, normed, out=by_rows)
+        apply = partial(apply_head, mesh=self.mesh)
+        return call_on_mesh(self.mesh, apply, self.head, normed, out=by_rows)
 
     def __call__(self, token_ids: Int[ArrayLike, "B T"], *, taps: Sequence[int] = ()) -> Any:
         """Float32 logits `[B, T, V]`; with `taps`, also hidden states `[len(taps), B, T, H]`.
@@ -201,7 +209,7 @@ class Decoder(nnx.Module):
     ) -> Cache:
         """An empty pool for each layer that owns keys and values. It can be traced."""
         shape = num_pages, page_size, self.config.num_kv_heads, self.config.head_dim
-        with use_mesh(self.mesh):
+        with self.on_devices():
             return tuple(
                 PagedCache.create(*shape, self.dtype, implementation=implementation, mesh=self.mesh)
                 for _ in range(self.config.num_kv_layers)
@@ -217,7 +225,9 @@ class Decoder(nnx.Module):
     ) -> tuple[Float[Array, "T hidden"], Float[Array, "taps T hidden"], Cache]:
         """Reads flat tokens into the cache. Gives the normed last state and the tapped ones."""
         taps, pools, owner = self._checked_taps(taps), list(cache), -1
-        with use_mesh(self.mesh):
+        with self.on_devices():
+            tokens, size = len(token_ids), round_up(len(token_ids), token_multiple())
+            token_ids, batch = pad_tokens(token_ids, size), batch.padded(size)
             angles = self.config.rope(batch.positions)
             windows = dict.fromkeys(layer.window for layer in self.config.layers)
             batches = {window: batch.windowed(window) for window in windows}
@@ -230,7 +240,8 @@ class Decoder(nnx.Module):
                     states[-1], angles, batches[config.window], pools[owner]
                 )
                 states.append(constrain(x, self.mesh, PartitionSpec()))
-            return self.norm(states[-1]), _stack_taps(states, taps), tuple(pools)
+            normed, tapped = self.norm(states[-1]), _stack_taps(states, taps)
+            return normed[:tokens], tapped[:, :tokens], tuple(pools)
 
     def _checked_taps(self, taps: Sequence[int]) -> tuple[int, ...]:
         last = self.config.num_layers
@@ -258,12 +269,17 @@ class Decoder(nnx.Module):
 
 
 @partial(jax.jit, static_argnames="mesh")
-def _logits(head: Linear, normed: Array, mesh: Mesh | None) -> Array:
-    logits = head(normed.reshape(-1, normed.shape[-1]), out_dtype=jnp.float32)
+def apply_head(
+    head: Weight, hidden: Float[Array, "*tokens width"], mesh: Mesh | None = None
+) -> Float[Array, "*tokens vocab"]:
+    """Float32 logits. With `mesh` they end up whole on each device; a loss leaves them split."""
+    if mesh is None:
+        return matmul(hidden, head, out_dtype=jnp.float32)
+    logits = apply_head(head, hidden.reshape(-1, hidden.shape[-1]))
     # Told only that the logits end up whole, XLA would gather the weights instead.
     split = PartitionSpec(*map(partial(split_axes, mesh), ("rows", "vocab"), logits.shape))
     logits = shard_rows(constrain(logits, mesh, split), mesh)
-    return logits.reshape(*normed.shape[:-1], logits.shape[-1])
+    return logits.reshape(*hidden.shape[:-1], logits.shape[-1])
 
 
 def _block_mask(window: int | None, documents: Array | None, rows: int, length: int) -> Any:

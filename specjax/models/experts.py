@@ -6,6 +6,7 @@ from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from specjax.attention.ragged import pad_tokens
 from specjax.attention.sharding import per_device
 from specjax.linear import Weight, grouped_matmul
 from specjax.models.config import ExpertConfig, ModelConfig
@@ -37,10 +38,13 @@ class MixtureOfExperts(nnx.Module):
         *,
         residual: Float[Array, "*tokens hidden"],
         mesh: Mesh | None,
+        most: int | None = None,
     ) -> Float[Array, "*tokens hidden"]:
+        """Tokens past the first `most` are padding, and get no room among the routes."""
         tokens = x.reshape(-1, x.shape[-1])
         weights = self.gate_up_proj.matrix(x.dtype), self.down_proj.matrix(x.dtype)
-        mixed = _mix_on_mesh(mesh, tokens, *self.route(tokens), *weights)
+        live, chosen, shares = (array[:most] for array in (tokens, *self.route(tokens)))
+        mixed = pad_tokens(_mix_on_mesh(mesh, live, chosen, shares, *weights), len(tokens))
         y = (residual + mixed.reshape(x.shape)).astype(x.dtype)
         return y if self.shared_mlp is None else self.shared_mlp(x, residual=y)
 

@@ -9,13 +9,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from specjax.attention import PagedCache, RaggedBatch
+from specjax.attention.rotary import Angles, Heads, Projection, Rotation
 from specjax.linear import Norm, Weight, gated_matmul, matmul, rms_norm
 from specjax.models.config import ModelConfig
-from specjax.models.rope import Angles
 from specjax.models.specs import WeightSpec
 from specjax.models.weights import separate, unwrap
-
-Heads = Float[Array, "*tokens heads dim"]
 
 
 class RMSNorm(nnx.Module):
@@ -146,7 +145,7 @@ class Attention(nnx.Module):
         self.q_norm, self.k_norm = (
             RMSNorm(f"{name}.{norm}", dim, eps) if config.qk_norm else None for norm in norms
         )
-        self.head_dim = dim
+        self.head_dim, self.eps = dim, eps
         self.norm_after_rope = config.qk_norm == "after_rope"
         self.layers_share_keys = config.num_kv_layers < config.num_layers
 
@@ -156,21 +155,41 @@ class Attention(nnx.Module):
         """Q, K and V of `norm(x)`, ready to attend and to be cached."""
         if self.qkv_proj is None:
             return self.query(x, angles, norm=norm), *self.key_value(x, angles, norm=norm)
-        q, k, v = map(self._heads, self.qkv_proj.each(x, norm=norm))
-        return self._finish_query(q, angles), self._finish_key(k, angles), v
+        q, k, v = self._projection(x, angles, norm).heads()
+        return self._with_key_scale(q), k, v
+
+    def over_cache(
+        self,
+        x: Float[Array, "T in"],
+        angles: Angles,
+        batch: RaggedBatch,
+        cache: PagedCache,
+        *,
+        norm: RMSNorm | None = None,
+    ) -> tuple[Heads, PagedCache]:
+        """Attends through `cache`, which is another layer's unless this one owns its K and V."""
+        if self.qkv_proj is None and self.kv_proj is None:
+            return cache.attend(self.query(x, angles, norm=norm), batch), cache
+        if self.qkv_proj is not None and not self.layers_share_keys:
+            return cache.write_and_attend(batch, self._projection(x, angles, norm))
+        q, k, v = self.project(x, angles, norm=norm)
+        cache = cache.write(batch, k, v)
+        return cache.attend(q, batch), cache
 
     def query(
         self, x: Float[Array, "*tokens in"], angles: Angles, *, norm: RMSNorm | None = None
     ) -> Heads:
         assert self.q_proj is not None, "needs separate_query"
-        return self._finish_query(self._heads(self.q_proj(x, norm=norm)), angles)
+        rotate, _ = self._rotations(angles)
+        return self._with_key_scale(rotate(self._heads(self.q_proj(x, norm=norm))))
 
     def key_value(
         self, x: Float[Array, "*tokens in"], angles: Angles, *, norm: RMSNorm | None = None
     ) -> tuple[Heads, Heads]:
         assert self.kv_proj is not None, "needs separate_query"
         k, v = map(self._heads, self.kv_proj.each(x, norm=norm))
-        return self._finish_key(k, angles), v
+        _, rotate = self._rotations(angles)
+        return rotate(k), v
 
     def output(
         self, attended: Heads, *, residual: Float[Array, "*tokens hidden"] | None = None
@@ -180,23 +199,23 @@ class Attention(nnx.Module):
     def _heads(self, x: Float[Array, "*tokens width"]) -> Heads:
         return x.reshape(*x.shape[:-1], -1, self.head_dim)
 
+    def _projection(self, x: Array, angles: Angles, norm: RMSNorm | None) -> Projection:
+        assert self.qkv_proj is not None
+        _, runs = unwrap(self.qkv_proj.weight.get_value())
+        joined = self.qkv_proj(x, norm=norm).reshape(*x.shape[:-1], runs, -1, self.head_dim)
+        kv_heads = self.qkv_proj.widths[1] // self.head_dim // runs
+        return Projection(joined, *self._rotations(angles), kv_heads)
+
     # Layers that share keys each have their own key norm. The cache then holds keys of unit RMS,
     # and each layer moves its norm's weight over to its queries, which gives the same scores.
-    def _finish_query(self, q: Heads, angles: Angles) -> Heads:
-        q = self._rotate(q, angles, self.q_norm.parameters if self.q_norm else None)
+    def _rotations(self, angles: Angles) -> tuple[Rotation, Rotation]:
+        query, key = (norm and norm.parameters.scale for norm in (self.q_norm, self.k_norm))
+        if key is not None and self.layers_share_keys:
+            key = jnp.ones_like(key)
+        options = self.eps, self.norm_after_rope
+        return Rotation(angles, query, *options), Rotation(angles, key, *options)
+
+    def _with_key_scale(self, q: Heads) -> Heads:
         if self.k_norm and self.layers_share_keys:
             return q * self.k_norm.parameters.scale.astype(q.dtype)
         return q
-
-    def _finish_key(self, k: Heads, angles: Angles) -> Heads:
-        norm = self.k_norm.parameters if self.k_norm else None
-        if norm and self.layers_share_keys:
-            norm = norm._replace(scale=jnp.ones_like(norm.scale))
-        return self._rotate(k, angles, norm)
-
-    def _rotate(self, x: Heads, angles: Angles, norm: Norm | None) -> Heads:
-        if norm is None:
-            return angles.rotate(x)
-        if self.norm_after_rope:
-            return rms_norm(angles.rotate(x), norm)
-        return angles.rotate(rms_norm(x, norm))

@@ -3,29 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from specjax.attention.rotary import Angles
 from specjax.models.fields import Fields
 
 ROPE_KINDS = ("default", "linear", "llama3", "yarn", "dynamic")
-
-
-class Angles(NamedTuple):
-    """The rotation at each token's position. All layers share it."""
-
-    cos: Float[Array, "*tokens half"]
-    sin: Float[Array, "*tokens half"]
-
-    def rotate(self, x: Float[Array, "*tokens heads dim"]) -> Float[Array, "*tokens heads dim"]:
-        cos, sin = self.cos[..., None, :], self.sin[..., None, :]
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        rotated = [first * cos - second * sin, second * cos + first * sin]
-        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,16 @@
 """How weights and rows are spread over a mesh of devices."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, PartitionSpec, SingleDeviceSharding
 
 from specjax.attention.sharding import MODEL_AXIS_NAMES, constrain, head_axes, row_axes
-from specjax.hardware import hardware
+from specjax.hardware import default_device, hardware
 
 Axes = tuple[str, ...]
 
@@ -51,7 +51,8 @@ def shard_rows(x: jax.Array, mesh: Mesh | None) -> jax.Array:
 
 def create_mesh(sizes: Mapping[str, int] | None) -> Mesh | None:
     """A mesh from axis sizes. Without any, several hosts share the rows and one host has none."""
-    devices = jax.device_count()
+    available = jax.devices(default_device().platform)
+    devices = len(available)
     if not sizes:
         return create_mesh({"data": -1}) if jax.process_count() > 1 else None
     known = math.prod(size for size in sizes.values() if size > 0)
@@ -64,9 +65,13 @@ def create_mesh(sizes: Mapping[str, int] | None) -> Mesh | None:
     if jax.process_count() > 1 and math.prod(shape) < devices:
         raise ValueError(f"mesh is {dict(sizes)}; across hosts it must use all {devices} devices")
     if hardware() == "tpu":
-        return jax.make_mesh(tuple(shape), tuple(sizes))
+        return jax.make_mesh(tuple(shape), tuple(sizes), devices=available)
     # `make_mesh` refuses GPUs of several machines.
-    return Mesh(np.reshape(jax.devices()[: math.prod(shape)], shape), tuple(sizes))
+    return Mesh(np.reshape(available[: math.prod(shape)], shape), tuple(sizes))
+
+
+def local_devices(mesh: Mesh | None) -> list[jax.Device]:
+    return [default_device()] if mesh is None else mesh.local_devices
 
 
 def auto_mesh(mesh: Mesh | None) -> Mesh | None:
@@ -88,13 +93,23 @@ def use_mesh(mesh: Mesh | None) -> AbstractContextManager[Any]:
         return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
+@contextmanager
+def use_devices(mesh: Mesh | None, weights: Any) -> Iterator[None]:
+    """Computes on `mesh` or, without one, on the device that holds `weights`."""
+    leaf = next(iter(jax.tree.leaves(weights)), None)
+    held = None if mesh or isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    device = next(iter(held.device_set)) if isinstance(held, SingleDeviceSharding) else None
+    with use_mesh(mesh), jax.default_device(device or jax.config.jax_default_device):
+        yield
+
+
 def call_on_mesh(mesh: Mesh | None, function: Callable[..., Any], *args: Any, out: Any) -> Any:
     """Calls `function` with Auto axes, also from a caller's `jit` over Explicit ones.
 
-    There, `out(the caller's mesh)` gives the partition of the results.
+    The first argument holds the weights. `out(the caller's mesh)` partitions the results there.
     """
     ambient = jax.sharding.get_abstract_mesh()
     if ambient.explicit_axes and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
         return jax.sharding.auto_axes(function, out_sharding=out(ambient))(*args)
-    with use_mesh(mesh):
+    with use_devices(mesh, args[0]):
         return function(*args)

@@ -1,12 +1,13 @@
 """Programs that are built on other threads, for one thread that uses them."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+
+from specjax.report import LOG
 
 
 class CompileQueue(ABC):
@@ -48,6 +49,6 @@ class CompileQueue(ABC):
             if error := future.exception():
                 self.failed[key] = error
                 if isinstance(error, jax.errors.JaxRuntimeError):
-                    logging.getLogger("specjax").warning("Cannot compile %s: %s", key, error)
+                    LOG.warning("Cannot compile %s: %s", key, error)
             else:
                 self.ready[key] = future.result()

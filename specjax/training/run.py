@@ -14,9 +14,17 @@ from specjax.checkpoints import Checkpoint, load_model
 from specjax.decoding import load
 from specjax.drafters import load_drafter
 from specjax.drafters.learned import DraftNetwork, save_network, serve_command
+from specjax.hardware import has_bfloat16
 from specjax.models import Decoder
 from specjax.models.replicas import count_replicas
-from specjax.models.sharding import auto_mesh, axes_size, create_mesh, model_axes, use_mesh
+from specjax.models.sharding import (
+    auto_mesh,
+    axes_size,
+    create_mesh,
+    local_devices,
+    model_axes,
+    use_mesh,
+)
 from specjax.report import say
 from specjax.sampling import SamplingParams
 from specjax.training.config import TrainConfig, read_config
@@ -135,11 +143,11 @@ def _identity(
 
 def _load_target(config: TrainConfig, mesh: Mesh | None) -> Decoder:
     checkpoint = Checkpoint(config.target)
-    # Gradients underflow in float16.
-    is_half = "float16" in (checkpoint.config.get("dtype"), checkpoint.config.get("torch_dtype"))
-    return load_model(
-        checkpoint, dtype=config.dtype or ("bfloat16" if is_half else None), mesh=mesh
-    )
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    # Gradients underflow in float16, which decoding would take on a GPU without bfloat16.
+    wider = "bfloat16" if has_bfloat16(local_devices(mesh)[0]) else "float32"
+    dtype = config.dtype or (wider if stored == "float16" or wider == "float32" else None)
+    return load_model(checkpoint, dtype=dtype, mesh=mesh)
 
 
 def _batch_size(config: TrainConfig, mesh: Mesh | None) -> int:

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.hardware import LARGE_PRODUCTS, AnyArray
-from specjax.linear import matmul, take_rows, to_dense
+from specjax.linear import take_rows, to_dense
 from specjax.models import Decoder
+from specjax.models.decoder import apply_head
 from specjax.training.packing import Packed
 
 
@@ -41,7 +42,7 @@ class Teacher(NamedTuple):
         return cls(target, take_rows(target.head, draft_token_ids))
 
     def logits(self, last: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens Vd"]:
-        return matmul(last, self.head, out_dtype=np.float32)
+        return apply_head(self.head, last)
 
 
 class StateCache:

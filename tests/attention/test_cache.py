@@ -8,6 +8,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from specjax.attention import PagedCache, RaggedBatch
+from specjax.attention.rotary import Angles, Projection, Rotation
 from tests.attention.paged_cases import PagedCase
 
 CASES = {
@@ -54,6 +55,58 @@ def test_heads_go_over_the_model_axis_inside_a_shard_map_over_data(
 
     for out in np.split(jax.jit(replica)(np.concatenate([case.q] * mesh_axis)), mesh_axis):
         case.check(out)
+
+
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "norm"),
+    [((6, 3), 64, None), ((4, 1), 128, "before"), ((2, 1), 192, "after")],
+)
+def test_a_layer_in_one_call_matches_its_parts(implementation, heads, head_dim, norm):
+    case = PagedCase(((130, 1, 2), (0, 0, 0), (63, 2, 0)), "bfloat16", *heads, head_dim, padding=1)
+    rng = np.random.default_rng(1)
+    joined = rng.normal(size=(case.size, 1, heads[0] + 2 * heads[1], head_dim)).astype(jnp.bfloat16)
+    joined[4, 0, -1, 7] = np.inf  # In a value, which only this token sees.
+    turns = rng.uniform(0, 6, (case.size, head_dim // 2)).astype(np.float32)
+    scales = rng.uniform(0.5, 1.5, (2, head_dim)).astype(jnp.bfloat16) if norm else (None, None)
+    angles = Angles(np.cos(turns), np.sin(turns))
+    qkv = Projection(
+        joined, *(Rotation(angles, x, 1e-6, norm == "after") for x in scales), heads[1]
+    )
+
+    def run(implementation, qkv):
+        out, cache = case.cache(implementation).write_and_attend(case.batch(), qkv)
+        pools = [pool.view(cache.dtype) for pool in (cache.keys, cache.values)]
+        return out, *(x.reshape(*x.shape[:2], heads[1], -1)[..., :head_dim] for x in pools)
+
+    found, expected = (
+        jax.jit(run, static_argnums=0)(name, qkv) for name in (implementation, "xla")
+    )
+    for ours, theirs in zip(found, expected):
+        np.testing.assert_allclose(np.float32(ours), np.float32(theirs), atol=3e-2)
+    assert np.isfinite(np.float32(found[0])).all(axis=(1, 2)).tolist() == [1, 1, 1, 1, 0, 1]
+
+
+@pytest.mark.parametrize("head_dim", [64, 256])
+def test_all_layers_move_at_once(implementation, head_dim):
+    table = jnp.array([[2, 0], [1, 3]])
+    sources, targets = (
+        jnp.array([[62, 64, 65, 67], [5, 6, 7, 8]]),
+        jnp.array([[62, 63, 64, 65], [5, 6, 7, 8]]),
+    )
+    batch = RaggedBatch.causal(jnp.array([70, 10]), jnp.array([0, 0]), table, 80)
+
+    @jax.jit
+    def run(entries):
+        empty = PagedCache.create(4, 64, 1, head_dim, "bfloat16", implementation=implementation)
+        caches = [empty.write(batch, *pair) for pair in entries]
+        moved = empty.move_all(caches, table, sources, targets)
+        pools = [[pool.view(jnp.bfloat16) for pool in (c.keys, c.values)] for c in moved]
+        return jnp.array(pools)[:, :, table[batch.rows, batch.slots // 64], batch.slots % 64]
+
+    entries = np.random.default_rng(0).normal(size=(2, 2, 80, 1, head_dim)).astype(jnp.bfloat16)
+    expected = entries[..., 0, :].copy()
+    expected[:, :, [63, 64, 65]] = expected[:, :, [64, 65, 67]]
+    np.testing.assert_array_equal(run(entries)[..., :head_dim], expected)
 
 
 def test_pools_are_split_by_head():

@@ -1,24 +1,29 @@
 """Attention over the paged cache on Hopper."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from specjax.attention.hopper import parts
+from specjax.attention.hopper import fusions, parts
 from specjax.attention.hopper.attend import Buffers
 from specjax.attention.hopper.parts import ROWS, Ref
 from specjax.attention.kernel_cache import KernelCache, Plan, Work
-from specjax.attention.query_tiles import tokens_per_row
+from specjax.attention.query_tiles import tile_queries, tokens_per_row
 from specjax.attention.ragged import RaggedBatch, is_visible
+from specjax.attention.rotary import Projection
+from specjax.attention.sharding import per_device
 from specjax.hardware import HOPPER_MULTIPROCESSORS, round_up
 
 _MAX_SPLITS = 16
+_MOST_FUSED_TOKENS = 1024  # A block for each token and head suits decoding, and not long prefills.
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,52 @@ class HopperCache(KernelCache):
     implementation = "pallas_gpu"
     head_multiple = parts.HEAD_MULTIPLE
 
+    def write_and_attend(self, batch: RaggedBatch, qkv: Projection) -> tuple[Array, Self]:
+        """Three launches: RoPE with the writes, attention, and the merge of its splits."""
+        if self.head_dim % self.head_multiple or len(batch.rows) > _MOST_FUSED_TOKENS:
+            return super().write_and_attend(batch, qkv)
+
+        def on_own_heads(qkv: Projection, batch: RaggedBatch, *pools: Array) -> tuple[Array, ...]:
+            group = qkv.joined.shape[2] // qkv.kv_heads - 2
+            plan = self.plan(batch, qkv.kv_heads, group)
+            tiles = tile_queries(batch, plan.tile_tokens)
+            pages, offsets = self._address(batch.page_table, batch.rows, batch.slots)
+            homes = jnp.divmod(tiles.homes * batch.valid, plan.tile_tokens)
+            places = jnp.column_stack([jnp.where(batch.valid, pages, -1), offsets, *homes])
+            shape = len(tiles.rows), qkv.kv_heads, plan.tile_rows, self.head_dim
+            q, *written = fusions.store_projection(qkv, places, shape, *pools)
+            scale = self.head_dim**-0.5
+            partial = self._attend_tiles(plan, tiles, group, batch, scale, q, *written)
+            return fusions.merge_splits(*partial, places, group, q.dtype), *written
+
+        by_head, pools = P(None, self._heads), [self._pool_spec] * 2
+        specs = replace(jax.tree.map(lambda _: P(), qkv), joined=by_head), P(), *pools
+        run = per_device(on_own_heads, self.mesh, specs, (by_head, *pools))
+        out, *written = run(qkv, batch, *self._pools)
+        return out, self._with_pools(*written)
+
+    @classmethod
+    def move_all(
+        cls, caches: Sequence[Self], page_table: Array, sources: Array, targets: Array
+    ) -> tuple[Self, ...]:
+        """One launch for all layers."""
+        first, rows = caches[0], jnp.arange(len(page_table))[:, None]
+        source, target = (first._address(page_table, rows, slots) for slots in (sources, targets))
+        moves, spec = jnp.stack([*source, *target], axis=-1), first._pool_spec
+        move = per_device(fusions.move_slots, first.mesh, (spec, P()), spec)
+        pools = move([pool for cache in caches for pool in cache._pools], moves)
+        return tuple(map(cls._with_pools, caches, pools[::2], pools[1::2]))
+
+    def _with_pools(self, keys: Array, values: Array) -> Self:
+        return replace(self, keys=keys.view(self.keys.dtype), values=values.view(self.keys.dtype))
+
     def plan(self, batch: RaggedBatch, kv_heads: int, group: int) -> Plan:
         rows = ROWS if tokens_per_row(batch) * group <= ROWS else 2 * ROWS
         if group > rows:
             raise ValueError(
                 f"'pallas_gpu' takes up to {rows} query heads per KV head, and found {group}."
             )
-        tokens = min(rows // group, len(batch.rows))
+        tokens = min(rows // group, batch.longest_row)
         blocks = len(batch.page_table) * -(-tokens_per_row(batch) // tokens) * kv_heads
         most = min(max(batch.page_table.shape[1] // 2, 1), _MAX_SPLITS)
         return Plan(tokens, rows, pages_per_step=1, splits=_count_splits(blocks, most))

@@ -1,7 +1,7 @@
 """What the Hopper kernels are built from.
 
-Every kernel has one or two warpgroups that compute, each on 64 rows of its own, and one more
-that keeps rings of shared-memory buffers filled for them through the copy engine (TMA).
+Every kernel that multiplies has one or two warpgroups that compute, each on 64 rows of its own,
+and one more that keeps rings of shared-memory buffers filled for them by TMA.
 """
 
 import math
@@ -34,7 +34,7 @@ def interpreted() -> bool:
 def launch(
     body: Callable[..., None], out_type: Any, scratch: Any, grid: dict[str, int], groups: int
 ) -> Callable[..., Any]:
-    """A kernel with `groups` computing warpgroups. The grid's last axis varies fastest."""
+    """A kernel with `groups` + 1 warpgroups. The grid's last axis varies fastest."""
     return plgpu.kernel(
         body,
         out_type=out_type,

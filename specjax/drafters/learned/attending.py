@@ -12,8 +12,8 @@ from specjax.attention import (
     create_block_mask,
     flex_attention_forward,
 )
+from specjax.attention.rotary import Heads
 from specjax.drafters.learned.config import DrafterConfig
-from specjax.models.layers import Heads
 
 
 def per_layer(config: DrafterConfig, build: Callable[[int | None], Any]) -> list[Any]:

@@ -112,7 +112,7 @@ class DSparkProposer(DFlashProposer):
             (hidden, logits), confidence = slot, None
             if markov is not None:
                 state, features = markov.step(state, hidden, previous)
-                logits += network.markov_bias(features)
+                logits += network.markov_bias(features, context.target.mesh)
             if network.confidence_head is not None:
                 confidence = jax.nn.sigmoid(network.confidence_logits(hidden, previous))
             return Prediction(logits, network.draft_token_ids, state, confidence)

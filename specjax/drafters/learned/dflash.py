@@ -5,8 +5,10 @@ from functools import partial
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.attention.rotary import Heads
 from specjax.drafters.learned.attending import attend_packed, layer_masks
 from specjax.drafters.learned.config import DrafterConfig
 from specjax.drafters.learned.heads import BlockConvolution, MarkovHead, Selector, convolve
@@ -20,7 +22,7 @@ from specjax.drafters.learned.network import (
 )
 from specjax.linear import Weight
 from specjax.models import Angles, Decoder, DecoderLayer, Linear
-from specjax.models.layers import Heads
+from specjax.models.decoder import apply_head
 
 Blocks = Float[Array, "*blocks slots hidden"]
 
@@ -96,8 +98,10 @@ class DFlashNetwork(DraftNetwork):
             return jnp.maximum(own - window + 1, 0), jnp.minimum(until, own + window)
         return jnp.maximum(anchor - window, 0), until
 
-    def logits(self, head: Weight, hidden: Hidden, markov: Array | None = None) -> Array:
-        logits = super().logits(head, hidden) * self.config.output_multiplier
+    def logits(
+        self, head: Weight, hidden: Hidden, markov: Array | None = None, mesh: Mesh | None = None
+    ) -> Array:
+        logits = super().logits(head, hidden, mesh=mesh) * self.config.output_multiplier
         cap = self.config.final_logit_softcapping
         return cap * jnp.tanh(logits / cap) if cap else logits
 
@@ -157,13 +161,17 @@ class DSparkNetwork(DFlashNetwork):
         """What `logits` takes as `markov`."""
         return None if self.markov_head is None else self.markov_head.along_block(hidden, previous)
 
-    def logits(self, head: Weight, hidden: Hidden, markov: Array | None = None) -> Array:
-        logits = super().logits(head, hidden)
-        return logits if markov is None else logits + self.markov_bias(markov)
+    def logits(
+        self, head: Weight, hidden: Hidden, markov: Array | None = None, mesh: Mesh | None = None
+    ) -> Array:
+        logits = super().logits(head, hidden, mesh=mesh)
+        return logits if markov is None else logits + self.markov_bias(markov, mesh)
 
-    def markov_bias(self, markov: Float[Array, "*tokens rank"]) -> Float[Array, "*tokens Vd"]:
+    def markov_bias(
+        self, markov: Float[Array, "*tokens rank"], mesh: Mesh | None = None
+    ) -> Float[Array, "*tokens Vd"]:
         assert self.markov_head is not None, "needs markov_rank"
-        return self.markov_head.markov_w2(markov, out_dtype=jnp.float32)
+        return apply_head(self.markov_head.markov_w2.matrix(markov.dtype), markov, mesh)
 
     def confidence_logits(
         self, hidden: Hidden, previous: Int[Array, "*tokens"]

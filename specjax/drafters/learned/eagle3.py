@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from specjax.attention.rotary import Heads
 from specjax.drafters.learned.attending import attend_packed, layer_masks
 from specjax.drafters.learned.config import DrafterConfig
 from specjax.drafters.learned.network import (
@@ -19,7 +20,6 @@ from specjax.drafters.learned.network import (
     norm_of,
 )
 from specjax.models import Angles, Decoder, DecoderLayer, Linear
-from specjax.models.layers import Heads
 
 
 class EagleLayer(DecoderLayer):

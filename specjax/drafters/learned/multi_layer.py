@@ -4,8 +4,10 @@ from functools import partial
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from specjax.attention.rotary import Heads
 from specjax.drafters.learned.attending import attend_packed, layer_masks
 from specjax.drafters.learned.config import DrafterConfig
 from specjax.drafters.learned.eagle3 import sees_earlier_row
@@ -19,7 +21,6 @@ from specjax.drafters.learned.network import (
     norm_of,
 )
 from specjax.models import Decoder, DecoderLayer, Linear
-from specjax.models.layers import Heads
 
 
 class StepModule(DecoderLayer):
@@ -52,6 +53,7 @@ class MultiLayerNetwork(ChainNetwork):
         hidden: Hidden,
         positions: Int[Array, "*tokens"],
         attend: Attend,
+        mesh: Mesh | None = None,
     ) -> tuple[Hidden, Hidden]:
         """One step: the head's input, and the next step's. `attend` gets the step as its layer."""
         module = self.mtp_layers[self.module_of(step)]
@@ -59,7 +61,7 @@ class MultiLayerNetwork(ChainNetwork):
         hidden = module.input_proj(jnp.concatenate(both, axis=-1))
         angles = self.config.decoder.rope(positions)
         qkv = module.self_attn.project(hidden, angles, norm=module.input_layernorm)
-        hidden = module.finish(hidden, attend(step, *qkv))
+        hidden = module.finish(hidden, attend(step, *qkv), mesh)
         normed = module.final_layernorm(hidden)
         return normed, normed if self.config.norm_output else hidden
 
@@ -74,7 +76,7 @@ class MultiLayerNetwork(ChainNetwork):
         [hidden], outputs = self.features(target, docs.tapped), []
         for step in range(steps):
             embedded = self.embed(target, docs.tokens_ahead(step + 1), True)
-            output, hidden = self(step, embedded, hidden, docs.positions, attend)
+            output, hidden = self(step, embedded, hidden, docs.positions, attend, target.mesh)
             outputs.append(output)
         return ChainStart(jnp.stack(outputs, axis=2), ())
 

@@ -162,7 +162,8 @@ class MultiLayerProposer(NetworkProposer):
         windowed = per_layer(self.network.config, batch.windowed)[self.network.module_of(step)]
         attend = PagedAttention(caches, [windowed] * len(caches))
         embedded = self.network.embed(context.target, token_ids, batch.valid)
-        return *self.network(step, embedded, hidden, batch.positions, attend), attend.caches
+        outputs = self.network(step, embedded, hidden, batch.positions, attend, context.target.mesh)
+        return *outputs, attend.caches
 
 
 def _with_recent_rows(

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.attention.rotary import Heads
 from specjax.drafters.learned.config import DrafterConfig
-from specjax.linear import Weight, matmul, take_rows
+from specjax.linear import Weight, take_rows
 from specjax.models import Decoder, Linear, RMSNorm
-from specjax.models.layers import Heads
+from specjax.models.decoder import apply_head
 
 Hidden = Float[Array, "*tokens hidden"]
 Rows = Int[Array, "B rows"]
@@ -86,9 +88,11 @@ class DraftNetwork(nnx.Module):
         """The `[draft vocabulary, hidden]` weight that gives the logits."""
         return target.head if self.lm_head is None else self.lm_head.matrix(target.dtype)
 
-    def logits(self, head: Weight, hidden: Hidden, markov: Array | None = None) -> Array:
+    def logits(
+        self, head: Weight, hidden: Hidden, markov: Array | None = None, mesh: Mesh | None = None
+    ) -> Array:
         """Float32 logits over the draft vocabulary. Only DSpark has `markov` features."""
-        return matmul(hidden, head, out_dtype=jnp.float32)
+        return apply_head(head, hidden, mesh)
 
 
 class ChainStart(NamedTuple):

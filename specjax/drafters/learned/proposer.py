@@ -20,7 +20,6 @@ from specjax.drafters.interface import (
 from specjax.drafters.learned.network import Hidden, Tapped, only
 from specjax.drafters.trees import TreeShape, pass_cost
 from specjax.models import Decoder
-from specjax.models.sharding import shard_rows
 
 Caches = tuple[PagedCache, ...]
 
@@ -75,7 +74,7 @@ class NetworkProposer(SpeculativeProposer):
         return context, ActiveRows(context.max_drafts > 0)
 
     def logits(self, target: Decoder, hidden: Hidden) -> Float[Array, "*tokens Vd"]:
-        return shard_rows(self.network.logits(self.network.head(target), hidden), target.mesh)
+        return self.network.logits(self.network.head(target), hidden, mesh=target.mesh)
 
 
 @dataclass(frozen=True)
