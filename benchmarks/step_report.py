@@ -88,7 +88,8 @@ def lower(mesh: Mesh, step: Step) -> jax.stages.Lowered:
     request = SamplingBatch.for_request(params, prompt_length=1, max_length=sizes.max_length)
     needs = request.needs(prompt_logprobs=params.prompt_logprobs)
     budget = Budget(sizes, drafter, fixed, untimed=False)
-    load = Load(step.rows, step.rows, 0, step.context, needs)
+    blocks = step.rows * sizes.blocks_for(sizes.pages_for(step.context + sizes.max_drafts + 1))
+    load = Load(step.rows, step.rows, 0, step.context, needs, blocks)
     if step.program == "decode":
         shape = budget.wishes(load, step.context)[0][0]
     else:

@@ -36,10 +36,13 @@ def device_kind(mesh: Mesh | AbstractMesh | None = None) -> str:
     return (abstract.abstract_device or default_device()).device_kind
 
 
-def has_bfloat16(device: jax.Device) -> bool:
-    """NVIDIA's GPUs before Ampere have none, and widen each such weight to float32 in memory."""
+def predates_ampere(mesh: Mesh | None = None) -> bool:
+    """Such NVIDIA GPUs have no bfloat16, and XLA has no product there that reads int8 weights."""
+    kind, device = device_kind(mesh), default_device()
+    if device.device_kind != kind:  # It is only described.
+        return "T4" in kind.split()
     capability = str(getattr(device, "compute_capability", ""))
-    return not capability[:1].isdigit() or float(capability) >= 8
+    return capability[:1].isdigit() and float(capability) < 8
 
 
 def hardware(mesh: Mesh | AbstractMesh | None = None) -> Hardware:

@@ -1,7 +1,7 @@
 """Attention over whole sequences and over a paged cache."""
 
 from specjax.attention.block_mask import BlockMask, create_block_mask
-from specjax.attention.cache import PAGE_SIZE, PagedCache
+from specjax.attention.cache import PAGE_SIZE, PagedCache, is_paged
 from specjax.attention.config import FlashAttentionConfig
 from specjax.attention.flash import flash_attention, flex_attention_forward
 from specjax.attention.masks import (
@@ -28,6 +28,7 @@ __all__ = [
     "document_mask",
     "flash_attention",
     "flex_attention_forward",
+    "is_paged",
     "or_masks",
     "sliding_window_mask",
     "tree_mask",

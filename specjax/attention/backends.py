@@ -1,5 +1,7 @@
 """Which back end runs on which device, and what each Pallas back end can take."""
 
+from collections.abc import Callable, Iterable
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -31,6 +33,16 @@ def kernel_objection(implementation: str, dtype: jnp.dtype, head_dim: int) -> st
     if head_dim > MAX_KERNEL_HEAD_DIM:
         return f"it takes head sizes up to {MAX_KERNEL_HEAD_DIM}, and found {head_dim}"
     return None
+
+
+def choose(
+    forced: str | None, preferred: Iterable[str | None], objection: Callable[[str], str | None]
+) -> str:
+    """The forced back end, or the first to which there is no objection, or else XLA."""
+    if forced is None:
+        return next((name for name in preferred if name and not objection(name)), "xla")
+    refuse(forced, objection(forced))
+    return forced
 
 
 def refuse(implementation: str, objection: str | None) -> None:

@@ -7,24 +7,20 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specjax import cpu
-from specjax.attention import backends
-from specjax.attention.query_tiles import tile_queries, tokens_per_row
-from specjax.attention.ragged import RaggedBatch, is_visible
+from specjax import cpu, trials
+from specjax.attention import backends, paged_xla
+from specjax.attention.cache_trial import exercise
+from specjax.attention.ragged import RaggedBatch
 from specjax.attention.rotary import Projection
 from specjax.attention.sharding import constrain, head_axes
-from specjax.attention.softmax import NO_PEAK, across, contract, softmax_finish, softmax_step
 from specjax.hardware import hardware, round_up
 
 PAGE_SIZE = 64
-_SLOTS_PER_STEP = 256
-_MAX_TILE_TOKENS = 128
 
 # Imported on first use, so that `import specjax` loads neither Numba nor Pallas.
 _CLASSES = {
@@ -51,6 +47,8 @@ class PagedCache:
     head_dim: int = field(metadata={"static": True})
     dtype: jnp.dtype = field(metadata={"static": True})
     mesh: Mesh | None = field(metadata={"static": True})
+    live_blocks: int | None = field(default=None, metadata={"static": True})
+    """A bound on the blocks of 256 slots in a batch's rows, which sizes XLA's work on a GPU."""
 
     implementation: ClassVar[str] = "xla"
     # Heads are padded with zeros to a multiple of this size.
@@ -76,14 +74,15 @@ class PagedCache:
         """
         backends.check_name(implementation, tuple(_CLASSES))
         dtype = jnp.dtype(dtype)
-        name = implementation or _pick(page_size, head_dim, dtype, mesh)
-        if name in backends.KERNEL_DTYPES:
-            backends.refuse(name, _kernel_objection(name, page_size, head_dim, dtype))
-        elif name == "cpu":
-            backends.refuse(name, _cpu_objection(head_dim, dtype, mesh))
-        module, class_name = _CLASSES[name]
-        kind = getattr(importlib.import_module(module), class_name)
-        return kind.allocate(num_pages, page_size, kv_heads, head_dim, dtype, mesh)
+        sizes = page_size, kv_heads, head_dim, dtype
+
+        def objection(name: str) -> str | None:
+            if name == "cpu":
+                return _cpu_objection(head_dim, dtype, mesh)
+            return None if name == "xla" else _kernel_objection(name, *sizes)
+
+        name = backends.choose(implementation, ("cpu", backends.native_kernel()), objection)
+        return _load_class(name).allocate(num_pages, *sizes, mesh)
 
     @classmethod
     def allocate(
@@ -162,35 +161,8 @@ class PagedCache:
         return jnp.pad(x.astype(self.dtype), ((0, 0), (0, 0), (0, padding)))
 
     def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
-        """All tiles step through their own slots together, until the longest is done."""
-        tiles = tile_queries(batch, min(tokens_per_row(batch), _MAX_TILE_TOKENS))
-        queries = tiles.fold(q.astype(self.dtype), self.kv_heads)
-        rules = jnp.repeat(tiles.rules, q.shape[1] // self.kv_heads, axis=2)
-        table = batch.page_table[tiles.rows]
-        pages_per_step = min(max(_SLOTS_PER_STEP // self.page_size, 1), table.shape[1])
-        span = pages_per_step * self.page_size
-        first_pages = tiles.start[:, None] // self.page_size
-        first_slots = first_pages * self.page_size
-
-        def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            acc, peak, total = carry
-            entries = first_pages + index * pages_per_step + jnp.arange(pages_per_step)
-            pages = jnp.take_along_axis(table, entries, axis=1, mode="clip")
-            k, v = (
-                pool[pages].view(self.dtype).reshape(len(pages), span, self.kv_heads, -1)
-                for pool in (self.keys, self.values)
-            )
-            slots = first_slots + index * span + jnp.arange(span)
-            mask = is_visible(slots[:, None], *jnp.unstack(rules[..., None], axis=1))
-            scores = jnp.where(mask[:, None], contract("nhrd,nshd->nhrs", queries, k), -jnp.inf)
-            weights, decay, peak, total = softmax_step(scores, peak, total, scale)
-            update = contract("nhrs,nshd->nhrd", weights.astype(v.dtype), v)
-            return acc * across(decay, acc) + update, peak, total
-
-        acc = jnp.zeros(queries.shape, jnp.float32)
-        steps = -(-(tiles.stop - first_slots[:, 0]).max() // span)
-        state = lax.fori_loop(0, steps, step, (acc, acc[..., 0] + NO_PEAK, acc[..., 0]))
-        return tiles.unfold(softmax_finish(*state)[0])
+        pools = self.keys, self.values
+        return paged_xla.attend(q.astype(self.dtype), batch, *pools, scale, self.live_blocks)
 
     def _address(self, page_table: Array, rows: Array, slots: Array) -> tuple[Array, Array]:
         return page_table[rows, slots // self.page_size], slots % self.page_size
@@ -206,6 +178,10 @@ class PagedCache:
         )
 
 
+def is_paged(node: object) -> bool:
+    return isinstance(node, PagedCache)
+
+
 def storable(k: Array, v: Array) -> tuple[Array, Array]:
     """A masked value is multiplied by 0, so it must be finite.
 
@@ -215,10 +191,22 @@ def storable(k: Array, v: Array) -> tuple[Array, Array]:
     return jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
 
 
-def _kernel_objection(name: str, page_size: int, head_dim: int, dtype: jnp.dtype) -> str | None:
+def _load_class(name: str) -> type[PagedCache]:
+    module, class_name = _CLASSES[name]
+    return getattr(importlib.import_module(module), class_name)
+
+
+def _kernel_objection(
+    name: str, page_size: int, kv_heads: int, head_dim: int, dtype: jnp.dtype
+) -> str | None:
     if page_size != PAGE_SIZE:
         return f"it takes pages of {PAGE_SIZE} slots, and found {page_size}"
-    return backends.kernel_objection(name, dtype, head_dim)
+    sizes = page_size, kv_heads, head_dim, dtype
+    return backends.kernel_objection(name, dtype, head_dim) or trials.failure(
+        trials.PAGED,
+        (name, *sizes),
+        lambda by_kernel: exercise(_load_class(name if by_kernel else "xla"), *sizes),
+    )
 
 
 def _cpu_objection(head_dim: int, dtype: jnp.dtype, mesh: Mesh | None) -> str | None:
@@ -229,10 +217,3 @@ def _cpu_objection(head_dim: int, dtype: jnp.dtype, mesh: Mesh | None) -> str | 
     if not cpu.has_kernels(dtype):
         return f"it takes bfloat16 or float32 on a POSIX system, and found {dtype.name}"
     return None
-
-
-def _pick(page_size: int, head_dim: int, dtype: jnp.dtype, mesh: Mesh | None) -> str:
-    if not _cpu_objection(head_dim, dtype, mesh):
-        return "cpu"
-    kernel = backends.native_kernel()
-    return kernel if kernel and not _kernel_objection(kernel, page_size, head_dim, dtype) else "xla"

@@ -12,11 +12,12 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
+from specjax import trials
 from specjax.attention import backends
 from specjax.attention.block_mask import BlockMask, create_block_mask
 from specjax.attention.config import FlashAttentionConfig
 from specjax.attention.dropout import query_seeds
-from specjax.attention.masks import MaskMod
+from specjax.attention.masks import MaskMod, document_mask
 from specjax.attention.pattern import Pattern, Settings
 from specjax.attention.sharding import head_axes, mesh_of, per_device, row_axes, vary_like
 from specjax.hardware import is_gpu
@@ -134,14 +135,27 @@ def _choose(
     def objection(name: str) -> str | None:
         if name == "cudnn":
             return _cudnn_objection(q, k, config, mask)
-        return None if name == "xla" else backends.kernel_objection(name, q.dtype, q.shape[-1])
+        if name == "xla":
+            return None
+        setup = name, q.shape[-1], q.dtype
+        return backends.kernel_objection(name, q.dtype, q.shape[-1]) or trials.failure(
+            trials.FLASH, setup, functools.partial(_trial, *setup)
+        )
 
     backends.check_name(forced, (*_MODULES, "cudnn"))
-    if forced:
-        backends.refuse(forced, objection(forced))
-        return forced
-    candidates = (backends.native_kernel(), "cudnn", "xla")
-    return next(name for name in candidates if name and not objection(name))
+    return backends.choose(forced, (backends.native_kernel(), "cudnn"), objection)
+
+
+def _trial(name: str, head_dim: int, dtype: jnp.dtype, by_kernel: bool) -> list[Array]:
+    """Both passes over two documents, with tiles that are full, partial and empty."""
+    length, config = 1100, FlashAttentionConfig.causal()
+    q, k, v = (trials.draw(i, dtype, 1, length, n, head_dim) for i, n in enumerate((2, 1, 1)))
+    documents = document_mask((jnp.arange(length) >= 1030)[None].astype(jnp.int32))
+    mask = create_block_mask(documents, 1, None, length, length)
+    options = {"config": config, "name": name if by_kernel else "xla", "mesh": None}
+    out, pullback = jax.vjp(lambda *qkv: _attend(*qkv, mask, None, **options), q, k, v)
+    # The gradient of a document's first query is all rounding error, so rows are compared together.
+    return [out, *(gradient.ravel() for gradient in pullback(q))]
 
 
 def _cudnn_objection(

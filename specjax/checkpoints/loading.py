@@ -15,7 +15,7 @@ from specjax import models
 from specjax.checkpoints.files import GENERATION_CONFIG, Checkpoint
 from specjax.checkpoints.layouts import SeparateTensors
 from specjax.checkpoints.tokenizer import Tokenizer
-from specjax.hardware import default_device, has_bfloat16
+from specjax.hardware import device_kind, predates_ampere
 from specjax.linear.weights import check_quantize
 from specjax.models import Decoder, ModelConfig, ModelInfo, Placement
 from specjax.models.decoder import EMBEDDING, HEAD
@@ -164,11 +164,10 @@ def _placement(
     check_quantize(quantize)
     mesh = auto_mesh(mesh)
     chosen = parse_dtype(stored, f"the dtype of {name}") if dtype is None else parse_dtype(dtype)
-    device = default_device() if mesh is None else mesh.devices.flat[0]
-    if chosen == jnp.bfloat16 and not has_bfloat16(device):
+    if chosen == jnp.bfloat16 and predates_ampere(mesh):
         if dtype is None:
             return Placement(np.dtype("float16"), quantize, mesh)
-        LOG.warning("A %s has no bfloat16; dtype='float16' is much faster.", device.device_kind)
+        LOG.warning("A %s has no bfloat16; dtype='float16' is much faster.", device_kind(mesh))
     return Placement(chosen, quantize, mesh)
 
 

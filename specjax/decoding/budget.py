@@ -32,6 +32,16 @@ class Load(NamedTuple):
     unread: int
     longest: int
     needs: SamplingNeeds
+    blocks: int = 0
+
+
+class Room(NamedTuple):
+    """The programs with which rows can run to their ends, while they stay within their blocks."""
+
+    shapes: list[StepShape]
+
+    def holds(self, rows: int, blocks: int) -> bool:
+        return any(shape.rows >= rows and shape.blocks >= blocks for shape in self.shapes)
 
 
 class CostCurve:
@@ -100,31 +110,35 @@ class Budget:
 
     def first_shape(self, load: Load) -> StepShape:
         """A prefill step for texts of any length. It can stand in for every other program."""
-        shape = replace(self._prefill_shape(load), width=self._sizes.max_length)
+        roomy = self._prefill_shape(load._replace(blocks=2 * load.blocks))
+        shape = replace(roomy, width=self._sizes.max_length)
         return replace(shape, drafts=0, total_drafts=0) if self.adapts else shape
 
     def best_prefill(self, load: Load) -> StepShape:
-        return self._prefill_shape(load) if load.rows > 1 else self.first_shape(load)
+        differs = load.rows > 1 or load.blocks
+        return self._prefill_shape(load) if differs else self.first_shape(load)
 
     def propose_shape(self) -> StepShape:
         most, width = self._sizes.max_drafts, self._sizes.max_length
         return StepShape("propose", 1, 1, width, SamplingNeeds(), self._line_ups[0], most, most)
 
-    def room(self, ready: Iterable[StepShape], needs: SamplingNeeds) -> int:
-        """The most rows with these needs that can run to their ends with no wait for a program."""
-        load = Load(0, 0, 1, self._sizes.max_length, needs)
-        return max((shape.rows for shape in self._usable(ready, load)), default=0)
+    def room(self, ready: Iterable[StepShape], needs: SamplingNeeds) -> Room:
+        return Room(list(self._usable(ready, Load(0, 0, 1, self._sizes.max_length, needs))))
 
     def wishes(self, load: Load, limit: int) -> tuple[list[StepShape], list[StepShape]]:
         """The decode steps for this load, and for what it may become by the length `limit`."""
-        later = [load._replace(longest=min(2 * load.longest, limit))]
+        longest = min(2 * load.longest, limit)
+        later = [load._replace(longest=longest, blocks=-(-load.blocks * longest // load.longest))]
         if not self._sizes.on_cpu:  # There a batch drains sooner than a program compiles.
-            later += [load._replace(rows=4**n) for n in range(9) if 4**n < load.rows]
+            each, fewer = -(-load.blocks // load.rows), (4**n for n in range(9))
+            later += [load._replace(rows=n, blocks=n * each) for n in fewer if n < load.rows]
         return self._decode_shapes(load), [s for each in later for s in self._decode_shapes(each)]
 
-    def choose(self, ready: Iterable[StepShape], load: Load) -> StepShape:
+    def choose(self, ready: Iterable[StepShape], load: Load) -> StepShape | None:
+        """None if the rows have outgrown the blocks of every program."""
         usable = sorted(
-            self._usable(ready, load), key=lambda s: (s.rows, s.width, len(s.needs.stages))
+            self._usable(ready, load),
+            key=lambda s: (s.rows, s.blocks, s.width, len(s.needs.stages)),
         )
         drafts_pay = not self._is_hopeless(load)
         decoding = [s for s in usable if s.kind == "decode" and (drafts_pay or not s.drafts)]
@@ -139,6 +153,7 @@ class Budget:
                 shape.members != best.members,
                 shape.reads != best.reads,
             ),
+            default=None,
         )
 
     def prices(self, shape: StepShape, load: Load) -> np.ndarray:
@@ -186,7 +201,7 @@ class Budget:
         needs |= {} if load.unread else {"decode": self._static(load.needs, "decode")}
         for shape in ready:
             fits = shape.kind in needs and shape.rows >= load.rows and shape.width >= width
-            if fits and shape.needs.covers(needs[shape.kind]):
+            if fits and shape.blocks >= load.blocks and shape.needs.covers(needs[shape.kind]):
                 yield shape
 
     def _static(self, needs: SamplingNeeds, kind: str) -> SamplingNeeds:
@@ -196,15 +211,16 @@ class Budget:
 
     def _decode_shapes(self, load: Load) -> list[StepShape]:
         rows, width = self._sizes.row_bucket(load.rows), self._sizes.width_bucket(load.longest)
-        key = rows, width, self._static(load.needs, "decode"), self._is_hopeless(load)
+        blocks = self._sizes.block_bucket(rows, load.blocks)
+        key = rows, width, blocks, self._static(load.needs, "decode"), self._is_hopeless(load)
         if key not in self._shapes:
             self._shapes[key] = self._list_shapes(*key)
         return self._shapes[key]
 
     def _list_shapes(
-        self, rows: int, width: int, needs: SamplingNeeds, hopeless: bool
+        self, rows: int, width: int, blocks: int, needs: SamplingNeeds, hopeless: bool
     ) -> list[StepShape]:
-        plain = StepShape("decode", rows, rows, width, needs)
+        plain = StepShape("decode", rows, rows, width, needs, blocks=blocks)
         if hopeless:
             return [plain]
 

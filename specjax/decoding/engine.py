@@ -15,6 +15,7 @@ import numpy as np
 from specjax.checkpoints import Tokenizer, replace_weights
 from specjax.checkpoints.encoding import as_list
 from specjax.decoding.budget import Budget
+from specjax.decoding.cache_memory import lacks_room_for_a_copy, promise
 from specjax.decoding.calls import Answers, Call, Stream
 from specjax.decoding.completion import Completion
 from specjax.decoding.inputs import Conversation, Prompt, RequestMaker
@@ -49,6 +50,7 @@ class Engine:
         budget = Budget(sizes, drafter, fixed=settings.draft_tokens is not None, untimed=tiny)
         runner = Runner(Programs(model, drafter, sizes, settings))
         self._weights = runner.weights(0, model, drafter)
+        promise(self, model, sizes.cache_bytes, runner.has_cache)
         self._requests = RequestMaker(model, sizes, settings.verifier == "gumbel")
         precompiler = Precompiler(runner, budget, TINY_MODEL_PATIENCE if tiny else 0)
         self._scheduler = Scheduler(runner, budget, precompiler)
@@ -155,6 +157,8 @@ class Engine:
 
         `weights` is a model, or pairs of checkpoint name and array: all or some, in any sharding.
         """
+        if self._scheduler.run(lambda: lacks_room_for_a_copy(self.model)):
+            self.release_cache()  # Its prefixes are of no further use anyway.
         # On the engine's thread, since work that spans devices must be started in one order.
         self._scheduler.run(lambda: self._set_model(replace_weights(self.model, weights)))
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -13,11 +14,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from specjax.attention import RaggedBatch
 from specjax.decoding.budget import TIMED_TOKENS
 from specjax.decoding.sizes import EngineSettings, Sizes, StepShape
-from specjax.decoding.step import Arrivals, Rows, State, admit, empty_state, step
+from specjax.decoding.step import Arrivals, Rows, State, admit, empty_state, step, with_live_blocks
 from specjax.drafters import Mixture
 from specjax.hardware import compiler_options
 from specjax.models import Decoder
-from specjax.models.replicas import across_replicas, spans_hosts
+from specjax.models.replicas import across_replicas, replica_axes, spans_hosts
 from specjax.runtime.compile_queue import CompileQueue
 from specjax.runtime.disk_cache import fingerprint, open_folder
 from specjax.sampling import SamplingBatch, SamplingNeeds
@@ -32,7 +33,8 @@ _ARRIVAL_TOKENS = 2048
 class Programs(CompileQueue):
     """Each is called with flat weights, flat state that it takes over, and one tuple of inputs.
 
-    Only shapes are kept of `target` and `drafter`, so they may be abstract.
+    Inputs and outputs have a first axis of replicas. Only shapes are kept of `target` and
+    `drafter`, so they may be abstract.
     """
 
     def __init__(
@@ -40,9 +42,12 @@ class Programs(CompileQueue):
     ) -> None:
         super().__init__()
         self.mesh, self.sizes, self._settings = target.mesh, sizes, settings
-        self.placement = jax.tree.leaves(target)[0].sharding
+        self.placement = self.by_replica = jax.tree.leaves(target)[0].sharding
         if self.mesh is not None:
             self.placement = NamedSharding(self.mesh, PartitionSpec())
+            self.by_replica = NamedSharding(
+                self.mesh, PartitionSpec(replica_axes(self.mesh) or None)
+            )
         self._structure: Any = jax.tree.structure((target, drafter))
         self._weights = list(map(self._abstract, jax.tree.leaves((target, drafter))))
         self._target = jax.tree.unflatten(self._structure, self._weights)[0]
@@ -58,9 +63,10 @@ class Programs(CompileQueue):
     def lower(self, key: Key, name: str = "specjax") -> jax.stages.Lowered:
         state = [] if key in (START, TIMED_PASS) else self.build(START).out_info[0]
         with self._target.on_devices():
-            inputs = self._blank_inputs(key)
-            if self.sizes.replicas > 1:
-                inputs = jax.tree.map(lambda x: np.stack([x] * self.sizes.replicas), inputs)
+            inputs = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.by_replica),
+                self._blank_inputs(key),
+            )
             structure: Any = jax.tree.structure(self.abstract_state()) if state else None
 
             def on_replica(weights: Any, state: Any, inputs: Any) -> Any:
@@ -68,8 +74,11 @@ class Programs(CompileQueue):
 
             def program(weights: Any, state: Any, inputs: Any) -> Any:
                 state = structure and structure.unflatten(state)
-                state, outputs = across_replicas(on_replica, self.mesh)(weights, state, inputs)
-                return jax.tree.leaves(state), outputs
+                if self.sizes.replicas > 1:
+                    state, outputs = across_replicas(on_replica, self.mesh)(weights, state, inputs)
+                    return jax.tree.leaves(state), outputs
+                state, outputs = on_replica(weights, state, jax.tree.map(itemgetter(0), inputs))
+                return jax.tree.leaves(state), jax.tree.map(lambda x: x[None], outputs)
 
             program.__name__ = name
             quantized = any(weight.dtype == jnp.int8 for weight in self._weights)
@@ -80,7 +89,7 @@ class Programs(CompileQueue):
                 donate_argnums=1,
                 compiler_options=compiler_options(quantized=quantized),
             )
-            return jitted.lower(self._weights, state, jax.tree.map(self._abstract, inputs))
+            return jitted.lower(self._weights, state, inputs)
 
     def abstract_state(self) -> State:
         """Of one replica."""
@@ -96,16 +105,25 @@ class Programs(CompileQueue):
 
     def blank_arrivals(self) -> Arrivals:
         # Each entry copies a page of every cache, needed or not, which a CPU would feel.
-        count = 1 if self.sizes.on_cpu else 8
-        columns = np.zeros((len(Arrivals._fields) - 1, count), np.int32)
+        entries = self.sizes.replicas, 1 if self.sizes.on_cpu else 8
+        columns = np.zeros((len(Arrivals._fields) - 1, *entries), np.int32)
         columns[0] = self.sizes.rows
         block = min(_ARRIVAL_TOKENS, self.sizes.max_length)
-        return Arrivals._make([*columns, np.zeros((count, block), np.int32)])
+        return Arrivals._make([*columns, np.zeros((*entries, block), np.int32)])
 
     def blank_rows(self, shape: StepShape) -> Rows:
-        numbers, flags = np.zeros((2, shape.rows), np.int32), np.zeros((2, shape.rows), bool)
-        table = np.zeros((shape.rows, self.sizes.pages_for(shape.width)), np.int32)
-        return Rows._make([*numbers, *flags, table, np.zeros(shape.total_drafts, np.float32)])
+        rows = self.sizes.replicas, shape.rows
+        numbers, flags = np.zeros((2, *rows), np.int32), np.zeros((2, *rows), bool)
+        table = np.zeros((*rows, self.sizes.pages_for(shape.width)), np.int32)
+        prices = np.zeros((self.sizes.replicas, shape.total_drafts), np.float32)
+        return Rows._make([*numbers, *flags, table, prices])
+
+    def blank_settings(self) -> SettingsTable:
+        return SettingsTable(self.sizes.replicas * (self.sizes.rows + 1))
+
+    def by_seat(self, column: np.ndarray) -> np.ndarray:
+        """A column of the settings as `[replicas, seats and one idle row, ...]`."""
+        return column.reshape(self.sizes.replicas, -1, *column.shape[1:])
 
     def stored(self, name: str, value: Any = None) -> Any:
         """What is on disk about this target under a name, after saving any new `value`."""
@@ -117,7 +135,9 @@ class Programs(CompileQueue):
     def _run(self, key: Key, target: Decoder, drafter: Any, state: Any, *inputs: Any) -> Any:
         attention, sizes = self._settings.attention, self.sizes
         if isinstance(key, StepShape):
-            return step(key, self._settings.verifier, target, drafter, state, *inputs)
+            state = with_live_blocks(state, key.blocks or None)
+            state, outputs = step(key, self._settings.verifier, target, drafter, state, *inputs)
+            return with_live_blocks(state, None), outputs
         if key == START:
             return empty_state(target, drafter, sizes, attention), ()
         if key == ADMIT:
@@ -130,9 +150,11 @@ class Programs(CompileQueue):
 
     def _blank_inputs(self, key: Key) -> tuple[Any, ...]:
         if isinstance(key, StepShape):
-            columns = SettingsTable(self.sizes.rows + 1).columns(key.needs)
+            columns = jax.tree.map(self.by_seat, self.blank_settings().columns(key.needs))
             return self.as_settings(columns, key.needs), self.blank_rows(key)
-        return {ADMIT: (self.blank_arrivals(),), TIMED_PASS: (np.ones(1, np.int32),)}.get(key, ())
+        return {ADMIT: (self.blank_arrivals(),), TIMED_PASS: (np.ones((1, 1), np.int32),)}.get(
+            key, ()
+        )
 
     def build(self, key: Key) -> jax.stages.Compiled:
         if key != START:

@@ -44,6 +44,7 @@ class Request:
     error: BaseException | None = None
     proposals: SpeculativeProposals | None = None
 
+    replica: int = 0
     seat: int = 0
     pages: list[int] = field(default_factory=list)
     outgrows_pages_at: int = 0

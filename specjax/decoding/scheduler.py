@@ -6,32 +6,33 @@ the step before it.
 
 import bisect
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain, islice
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
-from specjax.decoding.budget import Budget, Load
+from specjax.decoding.budget import Budget, Load, Room
 from specjax.decoding.calls import Call
 from specjax.decoding.precompiler import Precompiler
 from specjax.decoding.programs import ADMIT, START, Key
-from specjax.decoding.replica import Launched, Replica
 from specjax.decoding.request import Request
 from specjax.decoding.runner import Arrival, Runner
+from specjax.decoding.seating import Launched, Seating
 from specjax.decoding.sizes import StepShape
 from specjax.runtime.worker import Worker
 from specjax.sampling import SamplingNeeds
 
 _VERSION = attrgetter("version")
+_GROWTH = 1.3  # A larger program is asked for once the rows are this close to outgrowing theirs.
 
 
 class _Flight(NamedTuple):
     """A step that has been launched and not yet read."""
 
     shape: StepShape
-    rows: list[Launched]
+    launched: Launched
     outputs: Any
     launch_seconds: float
     has_logprobs: bool
@@ -57,7 +58,7 @@ class Scheduler(Worker):
 
     @property
     def running(self) -> list[Request]:
-        return list(chain.from_iterable(replica.running for replica in self.replicas))
+        return list(self.seating.running)
 
     @property
     def compiling(self) -> bool:
@@ -115,7 +116,7 @@ class Scheduler(Worker):
         self.release(keep_learned=False)
 
     def _forget_prefixes(self) -> None:
-        self.replicas = [Replica(self._sizes) for _ in range(self._sizes.replicas)]
+        self.seating = Seating(self._sizes)
 
     def _enqueue(self, call: Call) -> None:
         for request in call.waiting:
@@ -124,10 +125,9 @@ class Scheduler(Worker):
             bisect.insort(self._queue, call, key=_VERSION)
 
     def _reserve_pages(self) -> None:
-        for replica in self.replicas:
-            while not replica.reserve():
-                if not self._land():
-                    self._preempt(lambda request, last=replica.running[-1]: request is last)
+        while newest := self.seating.reserve():
+            if not self._land():
+                self._preempt(partial(is_, newest))
 
     def _preempt(self, chosen: Callable[..., bool]) -> None:
         """Sends requests back to the queue, from where they prefill again."""
@@ -144,63 +144,74 @@ class Scheduler(Worker):
         calls = list(islice((call for call in self._queue if not call.paused), self._seats))
         calls = [call for call in calls if call.version == calls[0].version]
         failed = self._precompiler.require(self._programs_for(calls))
-        if failed and (stuck := [call for call in calls if not self._room([call])]):
+        if failed and (stuck := [call for call in calls if not self._can_start(call)]):
             self._fail_waiting(stuck, [self._programs.failed.pop(key) for key in failed][-1])
             return True
+        if failed and self._calls and not self._room(self._calls).holds(*self._busiest()):
+            raise [self._programs.failed.pop(key) for key in failed][-1]
         if not calls:
             return False
         if calls[0].version != self._version and not self._calls:
             self._version = calls[0].version
             self._forget_prefixes()
-        arrivals: list[list[Arrival]] = [[] for _ in self.replicas]
+        arrivals: list[Arrival] = []
         # The calls with the fewest rows go first.
         calls.sort(key=lambda call: (len(call.running), len(call.waiting)))
         has_room = calls[0].version == self._version and all(self._seat(c, arrivals) for c in calls)
-        if any(arrivals):
+        if arrivals:
             self.runner.admit(self.running[0].call.weights, arrivals)
         elif not has_room and any(call.paused for call in self._calls):
             self._preempt(lambda request: request.call.paused)
             return True
         return False
 
-    def _room(self, calls: list[Call]) -> int:
-        """The most rows of these calls that ready programs can run to their ends."""
+    def _room(self, calls: Collection[Call]) -> Room:
         if not all(key in self._programs.ready for key in self._side_programs(calls)):
-            return 0
+            return Room([])
         return self.budget.room(self._programs.steps, _needs(calls))
 
-    def _side_programs(self, calls: list[Call]) -> list[Key]:
+    def _can_start(self, call: Call) -> bool:
+        return self._room([call]).holds(1, self.seating.blocks_needed(call.waiting[0]))
+
+    def _busiest(self) -> tuple[int, int]:
+        """The most rows, and the most blocks, that any replica has."""
+        return int(self.seating.rows.max()), int(self.seating.blocks.max())
+
+    def _side_programs(self, calls: Iterable[Call]) -> list[Key]:
         return [START, ADMIT, *(self.budget.propose_shape() for call in calls if call.proposes)]
 
     def _programs_for(self, calls: list[Call]) -> list[Key]:
-        """What these calls need in order to join. The rows that run go on meanwhile."""
-        if not calls:
+        """What these calls need in order to join, and the running rows in order to grow."""
+        if not calls and not (self._calls and self._sizes.counts_blocks):
             return []
         keys, needs = self._side_programs(calls), _needs([*calls, *self._calls])
-        rows = self._sizes.row_bucket(self._demand())
-        if self.budget.room(self._programs.steps, needs) < rows:
+        rows, blocks = self._demand()
+        rows = self._sizes.row_bucket(rows)
+        if not self.budget.room(self._programs.steps, needs).holds(rows, blocks):
             unread = sum(len(r.tokens) for call in calls for r in islice(call.waiting, rows))
-            keys.append(self.budget.first_shape(Load(rows, 0, unread, 0, needs)))
+            keys.append(self.budget.first_shape(Load(rows, 0, unread, 0, needs, blocks)))
         return keys
 
-    def _seat(self, call: Call, arrivals: list[list[Arrival]]) -> bool:
+    def _seat(self, call: Call, arrivals: list[Arrival]) -> bool:
         """Seats what it can of a call. Returns False if there is no room for any other."""
-        room = self._room([call, *self._calls])
-        if room < max(len(replica.running) for replica in self.replicas):
+        room, seating = self._room([call, *self._calls]), self.seating
+        if not room.holds(*self._busiest()):
             return True
         for request in list(islice(call.waiting, 4 * self._seats)):
-            index, replica = min(enumerate(self.replicas), key=lambda pair: len(pair[1].running))
+            replica = int(seating.rows.argmin())
+            rows = seating.rows[replica] + 1
             # No more than the next step can read, so that later ones find their prefixes cached.
-            if len(replica.running) == self._sizes.rows or replica.unread >= self.budget.chunk:
+            if rows > self._sizes.rows or seating.unread[replica] >= self.budget.chunk:
                 return False
-            if len(replica.running) >= room:
+            blocks = seating.blocks[replica] + seating.blocks_needed(request)
+            if not room.holds(*map(max, self._busiest(), (rows, blocks))):
                 break
-            if any(request.prompt_key in other.new_prompts for other in self.replicas):
+            if request.prompt_key in seating.new_prompts:
                 continue
-            if (arrival := replica.admit(request)) is None:
+            if (arrival := seating.admit(request, replica)) is None:
                 return False
-            arrivals[index].append(arrival)
-            self.runner.set_settings(index, request.seat, request.sampling)
+            arrivals.append(arrival)
+            self.runner.set_settings(replica, request.seat, request.sampling)
             request.compile_seconds += self._precompiler.clock
             request.charged_until = self._step_clock
             call.running.add(request)
@@ -214,12 +225,14 @@ class Scheduler(Worker):
         if not (running := self.running):
             return None
         calls, weights, budget = self._calls, running[0].call.weights, self.budget
+        seating, (rows, blocks) = self.seating, self._busiest()
         load = Load(
-            rows=max(len(replica.running) for replica in self.replicas),
-            decoding=max(replica.decoding for replica in self.replicas),
-            unread=max(replica.unread for replica in self.replicas),
+            rows=rows,
+            decoding=int((seating.rows - seating.reading).max()),
+            unread=int(seating.unread.max()),
             longest=max([len(request.tokens) for request in running]),
             needs=_needs(calls),
+            blocks=blocks,
         )
         proposing = None
         if any(call.proposes for call in calls):
@@ -227,10 +240,11 @@ class Scheduler(Worker):
             if self._flight is not None:  # Or its drafts might be proposed twice.
                 return None
         shape = budget.propose_shape() if proposing else budget.choose(self._programs.steps, load)
-        inputs = [self._programs.blank_rows(shape) for _ in self.replicas]
-        for rows in inputs:
-            rows.prices[:] = budget.prices(shape, load)
-        launched = [r.fill(rows, shape.reads, proposing) for r, rows in zip(self.replicas, inputs)]
+        if shape is None:
+            return None
+        inputs = self._programs.blank_rows(shape)
+        inputs.prices[:] = budget.prices(shape, load)
+        launched = seating.fill(inputs, shape.reads, proposing)
         started = time.perf_counter()
         outputs = self.runner.launch(shape, weights, inputs)
         now = time.perf_counter()
@@ -241,7 +255,8 @@ class Scheduler(Worker):
         is_typical &= budget.adapts and shape.kind == "decode"
         self._last_shape = shape
         if not proposing:
-            expected = load._replace(rows=self._demand()) if load.unread else load
+            rows, blocks = self._demand(growth=1) if load.unread else (rows, blocks)
+            expected = load._replace(rows=rows, blocks=blocks)
             self._precompiler.expect(expected, max(call.limit for call in calls), weights)
         has_logprobs = "logprobs" in load.needs.stages
         return _Flight(shape, launched, outputs, now - started, has_logprobs, is_typical)
@@ -254,22 +269,20 @@ class Scheduler(Worker):
         if flight.shape.kind != "propose" and not flight.has_logprobs:
             verdict = replace(outputs.verdict, logprobs=(), top_ids=(), top_logprobs=())
             outputs = outputs._replace(verdict=verdict)
-        results = self.runner.fetch(outputs)
+        result = self.runner.fetch(outputs)
         now = time.perf_counter()
         seconds, self._mark = now - self._mark + flight.launch_seconds, now
         self._step_clock += seconds
-        for replica, launched, result in zip(self.replicas, flight.rows, results):
-            for request in replica.hand_out(launched, result):
-                request.charge(self._step_clock)
-                if request.finish_reason or request.error or request.proposals:
-                    self._finish(request)
-                else:
-                    request.call.report(request)
-        if flight.is_typical and not any(result.lags for result in results):
-            counts = [verdict.counts[verdict.counts > 0] for verdict, *_ in results]
-            if rows := max(map(len, counts)):
-                tokens = float(sum(map(sum, counts)) / sum(map(len, counts)))
-                self.once_agreed(partial(self.budget.record, flight.shape, rows, tokens), seconds)
+        for request in self.seating.hand_out(flight.launched, result):
+            request.charge(self._step_clock)
+            if request.finish_reason or request.error or request.proposals:
+                self._finish(request)
+            else:
+                request.call.report(request)
+        if flight.is_typical and not result.lags.any() and (counts := result.verdict.counts).any():
+            rows = (counts > 0).sum(axis=1)
+            record = partial(self.budget.record, flight.shape, int(rows.max()))
+            self.once_agreed(partial(record, float(counts.sum() / rows.sum())), seconds)
         return True
 
     def _finish(self, request: Request) -> None:
@@ -278,7 +291,7 @@ class Scheduler(Worker):
         request.call.report(request)
 
     def _unseat(self, request: Request) -> None:
-        next(replica for replica in self.replicas if request in replica.running).unseat(request)
+        self.seating.unseat(request)
         request.charge(self._step_clock)
         request.call.running.remove(request)
         if not request.call.running:
@@ -292,11 +305,21 @@ class Scheduler(Worker):
                 request.error, request.done = error, True
                 call.report(request)
 
-    def _demand(self) -> int:
-        """The rows that the busiest replica would run if it had seats for all."""
-        waiting = sum(len(call.waiting) for call in islice(self._queue, self._seats))
-        rows = [len(replica.running) for replica in self.replicas]
-        return max(-(-min(sum(rows) + waiting, self._seats) // len(rows)), *rows)
+    def _demand(self, growth: float = _GROWTH) -> tuple[int, int]:
+        """The rows and blocks of the busiest replica, if it had seats for all."""
+        sizes, (rows, blocks) = self._sizes, self._busiest()
+        calls, running = self._queue[: self._seats], len(self.seating.running)
+        total = min(running + sum(len(call.waiting) for call in calls), self._seats)
+        if sizes.counts_blocks:
+            waiting = islice(
+                chain.from_iterable(c.waiting for c in calls if not c.paused), total - running
+            )
+            each = list(map(self.seating.blocks_needed, waiting))
+            more = max([sum(each) // sizes.replicas, *each])
+            whole_pool = sizes.blocks_for(sizes.num_pages) + sizes.rows
+            blocks = max(int(growth * blocks), min(blocks + more, whole_pool))
+        rows = max(-(-total // sizes.replicas), rows)
+        return rows, min(blocks, sizes.block_bucket(sizes.row_bucket(rows), blocks))
 
 
 def _needs(calls: Iterable[Call]) -> SamplingNeeds:

@@ -6,16 +6,18 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from specjax.attention import PAGE_SIZE
+from specjax.attention import PAGE_SIZE, is_paged
+from specjax.attention.paged_xla import BLOCK_SLOTS
 from specjax.attention.ragged import MAX_TREE_SLOTS
+from specjax.decoding.cache_memory import default_cache_bytes
 from specjax.drafters import Members, Mixture, StateSizes
 from specjax.hardware import branches_are_free, hardware
-from specjax.models import Decoder, count_bytes, free_bytes, total_bytes
-from specjax.models.replicas import agree, count_replicas
-from specjax.models.sharding import axes_size, local_devices, split_axes
+from specjax.models import Decoder, count_bytes
+from specjax.models.replicas import count_replicas
 from specjax.sampling import Rule, SamplingNeeds
 
 _SHORTEST_HISTORY = 2048
+_FEWEST_BLOCKS = 4
 _TPU_PAGE_TABLE_ENTRIES = 1 << 17  # Half of the scalar memory, where the kernel keeps the table.
 _RANGES = {
     "max_length": (2, None),
@@ -63,6 +65,10 @@ class Sizes(StateSizes):
     on_cpu: bool
     branches: bool
     """Whether steps decide at run time which sampling stages to skip."""
+    counts_blocks: bool = False
+    """Whether attention's work is static, so that a step is compiled for its rows' total length."""
+    back_ends: frozenset[str] = frozenset()
+    cache_bytes: int = 0
 
     def row_bucket(self, rows: int) -> int:
         return min(_power_of_four(rows), self.rows)
@@ -72,6 +78,15 @@ class Sizes(StateSizes):
         length += 2 * (self.max_drafts + 1)
         width = _SHORTEST_HISTORY * _power_of_four(-(-length // _SHORTEST_HISTORY))
         return min(width, self.max_length)
+
+    def block_bucket(self, rows: int, blocks: int) -> int:
+        if not self.counts_blocks:
+            return 0
+        most = rows * self.blocks_for(self.pages_for(self.max_length))
+        return min(1 << (max(blocks, rows, _FEWEST_BLOCKS) - 1).bit_length(), most)
+
+    def blocks_for(self, pages: int) -> int:
+        return -(-pages * self.page_size // BLOCK_SLOTS) if self.counts_blocks else 0
 
     def pages_for(self, length: int) -> int:
         """The pages of a text this long, with room for drafts after it."""
@@ -94,6 +109,8 @@ class StepShape:
     drafts: int = 0
     """The most of one row."""
     total_drafts: int = 0
+    blocks: int = 0
+    """The most blocks of slots in all rows together, if attention needs that."""
 
 
 def tree_sizes(rows: int, most_drafts: int, on_cpu: bool) -> list[tuple[int, int]]:
@@ -127,8 +144,11 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
         scratch = max(most, drafter.scratch_slots(most)) if drafter else 0
         row_pages = -(-(wanted + scratch) // PAGE_SIZE)
         rows = -(-(settings.batch_size or 0) // replicas) or _default_rows(row_pages)
-        page_bytes, lazy = _page_bytes(model, drafter, settings.attention)
-        budget = settings.cache_bytes or _default_cache_bytes(model, drafter, lazy)
+        page_bytes, back_ends = _describe_caches(model, drafter, settings.attention)
+        needed = page_bytes * row_pages * replicas if settings.max_length else 0
+        budget = settings.cache_bytes or default_cache_bytes(
+            model, drafter, "cpu" in back_ends, needed
+        )
     num_pages = min(budget // replicas // page_bytes, rows * row_pages)
     max_length = min(wanted, num_pages * PAGE_SIZE - scratch)
     if max_length < (settings.max_length or 2):
@@ -140,7 +160,17 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
         )
     lookahead = drafter.lookahead if drafter else 1
     limits = max_length, most, scratch, lookahead
-    return Sizes(rows, num_pages, PAGE_SIZE, replicas, *limits, on_cpu, branches)
+    kinds = on_cpu, branches, "xla" in back_ends and not branches
+    return Sizes(
+        rows,
+        num_pages,
+        PAGE_SIZE,
+        replicas,
+        *limits,
+        *kinds,
+        back_ends,
+        num_pages * page_bytes * replicas,
+    )
 
 
 def _default_rows(row_pages: int) -> int:
@@ -149,32 +179,18 @@ def _default_rows(row_pages: int) -> int:
     return 64 if hardware() == "cpu" else 256
 
 
-def _page_bytes(model: Decoder, drafter: Mixture | None, attention: str | None) -> tuple[int, bool]:
-    """One page's bytes in all caches, and whether memory is only committed when a page is used."""
+def _describe_caches(
+    model: Decoder, drafter: Mixture | None, attention: str | None
+) -> tuple[int, frozenset[str]]:
+    """One page's bytes in all caches, and their attention back ends."""
 
     def caches(pages: int) -> Any:
         own = drafter.init_state(StateSizes(1, pages, PAGE_SIZE)) if drafter else ()
         return model.init_cache(pages, PAGE_SIZE, attention), own
 
     one, two = jax.eval_shape(lambda: (caches(1), caches(2)))
-    return count_bytes(two) - count_bytes(one), one[0][0].implementation == "cpu"
-
-
-def _default_cache_bytes(model: Decoder, drafter: Mixture | None, lazy: bool) -> int:
-    """A share of what the weights leave of the device, halved until it fits the free memory.
-
-    So it seldom changes between runs, and the programs on disk, which serve one size, are found.
-    """
-    mesh = model.mesh
-    devices = local_devices(mesh)
-    total, free = (min(map(measure, devices)) for measure in (total_bytes, free_bytes))
-    shards = axes_size(mesh, split_axes(mesh, "heads", model.config.num_kv_heads))
-    # The rest is for activations and logits, and on a host for other programs.
-    share = 0.6 if hardware() != "cpu" else 1 / 3 if lazy else 1 / 8
-    budget = int(share * max(total - count_bytes((model, drafter)) // shards, total // 16))
-    while budget > 0.8 * max(free, 0):
-        budget //= 2
-    return agree(mesh, budget * (1 if hardware() == "cpu" else shards * count_replicas(mesh)))
+    paged = filter(is_paged, jax.tree.leaves(one, is_leaf=is_paged))
+    return count_bytes(two) - count_bytes(one), frozenset(cache.implementation for cache in paged)
 
 
 def _power_of_four(at_least: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.attention import PagedCache, RaggedBatch
+from specjax.attention import RaggedBatch, is_paged
 from specjax.decoding.scorer import PackedBatch, TargetScorer, pack, score_prompts
 from specjax.decoding.sizes import Sizes, StepShape
 from specjax.drafters import DraftContext, Mixture, TargetPass
@@ -81,8 +81,13 @@ def empty_state(
     )
 
 
-def is_paged(node: Any) -> bool:
-    return isinstance(node, PagedCache)
+def with_live_blocks(state: State, blocks: int | None) -> State:
+    """Tells every cache, drafters' included, a bound on the batches that it will meet."""
+    return jax.tree.map(
+        lambda node: replace(node, live_blocks=blocks) if is_paged(node) else node,
+        state,
+        is_leaf=is_paged,
+    )
 
 
 def admit(drafter: Mixture | None, state: State, new: Arrivals) -> State:

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Int8
 
-from specjax.hardware import hardware, is_gpu, precision_for
-from specjax.linear.int8 import Int8Weight
+from specjax.hardware import hardware, is_gpu, precision_for, predates_ampere
+from specjax.linear.int8 import INT8_LIMIT, Int8Weight
 
+_DIGITS, _BASE = 3, 2 * INT8_LIMIT
 _MANY_ROWS = 512  # With fewer, widening a weight for one product costs more than it saves.
 
 
@@ -47,10 +48,35 @@ def product(
         padded = jnp.pad(x.reshape(1, -1), ((0, 1), (0, 0)))
         return product(padded, weight, dtype)[0].reshape(*x.shape[:-1], -1)
     if isinstance(weight, Int8Weight):
+        if needs_integers(x, weight.values):
+            return integer_product("...k,nk->...n", x, weight.values) * weight.scales
         return product(x, weight.values.astype(x.dtype)) * weight.scales
     if is_gpu() and dtype == x.dtype:  # cuBLAS then rounds, and adds a residual, in one launch.
         return _contract(x, weight, dtype, may_widen=False)
     return _wide_product(x, weight)
+
+
+def needs_integers(x: Array, weight: Array) -> bool:
+    """Whether XLA would widen this weight in memory. Only decoding runs in float16."""
+    return weight.dtype == jnp.int8 and x.dtype == jnp.float16 and predates_ampere()
+
+
+def integer_product(spec: str, x: Array, codes: Int8[Array, "..."]) -> Array:
+    """An `einsum` over `x`'s last axis that leaves `codes` as they are, in float32.
+
+    Each row is written as three int8 digits, which is 23 bits of its largest entry.
+    """
+    x = x.astype(jnp.float32)
+    unit = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-30) / INT8_LIMIT
+    rest, digits = x / unit, []
+    for _ in range(_DIGITS):
+        digits.append(jnp.round(rest))
+        rest = (rest - digits[-1]) * _BASE
+    stacked = jnp.stack(digits).astype(jnp.int8)
+    sums = jnp.einsum(
+        "d" + spec.replace("->", "->d"), stacked, codes, preferred_element_type=jnp.int32
+    )
+    return unit * sum(sums[place] * float(_BASE) ** -place for place in range(_DIGITS))
 
 
 def _contract(x: Array, weight: Array, dtype: DTypeLike, *, may_widen: bool) -> Array:

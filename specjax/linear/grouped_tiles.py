@@ -6,15 +6,18 @@ padded to whole tiles, so that a tile needs one matrix, and only the tiles that 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.hardware import HAS_MOSAIC_GPU, Hardware, hardware
+from specjax import trials
+from specjax.hardware import HAS_MOSAIC_GPU, branches_are_free, hardware, round_up, token_multiple
 from specjax.linear import dense
-from specjax.linear.int8 import Int8Weight
+from specjax.linear.int8 import Int8Weight, quantize_int8
+
+_FREE_ROWS = 64
 
 
 class Tiles(NamedTuple):
@@ -29,20 +32,14 @@ Kernel = Callable[[Tiles, Array], Float[Array, "tiles tile out"]]
 
 
 def tiled_product(
-    x: Float[Array, "rows in"], weight: Array | Int8Weight, group_sizes: Int[Array, " groups"]
+    x: Float[Array, "rows in"],
+    weight: Array | Int8Weight,
+    group_sizes: Int[Array, " groups"],
+    largest_group: int | None = None,
 ) -> Float[Array, "rows out"]:
     """Each group of rows times its own matrix, in float32. Rows past the last group give 0."""
-    return _differentiable(hardware(), x, weight, group_sizes)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _differentiable(device: Hardware, x: Array, weight: Any, group_sizes: Array) -> Array:
-    return run_tiles(*_pick_kernel(device, x, weight.shape), x, weight, group_sizes)
-
-
-@_differentiable.defjvp
-def _by_ragged_dot(_: Hardware, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return jax.jvp(dense.grouped_product, primals, tangents)
+    kernel, tile = _pick_kernel(x, weight, largest_group or len(x))
+    return _differentiable(kernel, tile, x, weight, group_sizes)
 
 
 def run_tiles(
@@ -69,34 +66,68 @@ def run_tiles(
     return jnp.where(jnp.arange(rows)[:, None] < row_ends[-1], result, 0)
 
 
+_differentiable = jax.custom_jvp(run_tiles, nondiff_argnums=(0, 1))
+_differentiable.defjvp(lambda _, __, *both: jax.jvp(dense.grouped_product, *both))
+
+
 def _group_of(ends: Int[Array, " groups"], size: int) -> Int[Array, " size"]:
     return (jnp.arange(size)[:, None] >= ends[:-1]).sum(axis=1, dtype=jnp.int32)
 
 
-def _pick_kernel(device: Hardware, x: Array, shape: tuple[int, ...]) -> tuple[Kernel, int]:
-    """The device's kernel, if it takes this product, and the rows of its tiles."""
-    groups, outputs, inputs = shape
-    mean_group = max(len(x) // groups, 1)
+def _pick_kernel(x: Array, weight: Array | Int8Weight, largest_group: int) -> tuple[Kernel, int]:
+    """The device's own kernel if it can be used, or else one in XLA, and the rows of its tiles."""
+    from specjax.linear import grouped_xla
+
+    (groups, outputs, inputs), rows = weight.shape, len(x)
+    mean_group = max(rows // groups, 1)
     tile = min(1 << mean_group.bit_length(), 128)
-    if device == "hopper" and HAS_MOSAIC_GPU:
+    native = _native_kernel(x.dtype, outputs, inputs, tile)
+    setup = x.dtype, isinstance(weight, Int8Weight), outputs, inputs
+    if native and not trials.failure(trials.GROUPED, setup, partial(_trial, *native, *setup)):
+        return native
+    if branches_are_free() or hardware() == "tpu":
+        return grouped_xla.loop_product, tile
+    if rows <= groups:
+        return grouped_xla.row_product, 1
+    # Up to this size, a product costs the reading of its matrix whatever its rows.
+    tile = round_up(min(largest_group, max(2 * mean_group, _FREE_ROWS)), token_multiple())
+    further = 0 if tile >= largest_group else (rows - 1) // tile
+    return partial(grouped_xla.batched_product, further), tile
+
+
+def _native_kernel(
+    dtype: jnp.dtype, outputs: int, inputs: int, tile: int
+) -> tuple[Kernel, int] | None:
+    if hardware() == "hopper" and HAS_MOSAIC_GPU:
         from specjax.linear import grouped_hopper
 
-        if grouped_hopper.takes(x.dtype, outputs, inputs):
+        if grouped_hopper.takes(dtype, outputs, inputs):
             return grouped_hopper.product, grouped_hopper.TILE
-    if device == "tpu":
+    if hardware() == "tpu":
         from specjax.linear import grouped_tpu
 
-        if grouped_tpu.takes(x.dtype, outputs, inputs):
+        if grouped_tpu.takes(dtype, outputs, inputs):
             return grouped_tpu.product, max(tile, grouped_tpu.MIN_TILE)
-    return loop_product, tile
+    return None
 
 
-def loop_product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
-    """One XLA product for each live tile."""
+def _trial(
+    kernel: Kernel,
+    tile: int,
+    dtype: jnp.dtype,
+    int8: bool,
+    outputs: int,
+    inputs: int,
+    by_kernel: bool,
+) -> Array:
+    """A group of two tiles, an empty one and a small one."""
 
-    def multiply(index: Array, results: Array) -> Array:
-        matrix = weight[tiles.groups[index]].astype(tiles.rows.dtype)
-        return results.at[index].set(dense.product(tiles.rows[index], matrix))
+    @jax.jit
+    def run(x: Array, matrix: Array, sizes: Array) -> Array:
+        weight: Any = jnp.stack([matrix, matrix * 0, matrix[::-1]])
+        weight = quantize_int8(weight, dtype) if int8 else weight
+        multiply = partial(run_tiles, kernel, tile) if by_kernel else dense.grouped_product
+        return multiply(x, weight, sizes).astype(dtype)
 
-    results = jnp.zeros((*tiles.rows.shape[:2], weight.shape[1]), jnp.float32)
-    return jax.lax.fori_loop(0, tiles.live[0], multiply, results)
+    x, matrix = trials.draw(0, dtype, tile + 5, inputs), trials.draw(1, dtype, outputs, inputs)
+    return run(x, matrix, jnp.array([tile + 2, 0, 3]))

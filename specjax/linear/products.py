@@ -48,12 +48,14 @@ def grouped_matmul(
     group_sizes: Int[Array, " groups"],
     *,
     gated: bool = False,
+    largest_group: int | None = None,
 ) -> Float[Array, "rows out"]:
     """Multiplies rows, sorted by group, with their group's matrix of `weight[groups, out, in]`.
 
-    Rows past the last group give zeros. `gated` is as in `gated_matmul`.
+    Rows past the last group give zeros. `gated` is as in `gated_matmul`. `largest_group` is a
+    static bound on `group_sizes`, which can spare a GPU work.
     """
-    return _product(x, weight, None, group_sizes=group_sizes, gated=gated)
+    return _product(x, weight, None, group_sizes=group_sizes, gated=gated, largest=largest_group)
 
 
 class _Operands(NamedTuple):
@@ -68,6 +70,7 @@ class _Options(NamedTuple):
     eps: float
     gated: bool
     out_dtype: np.dtype
+    largest_group: int | None
 
 
 def _product(
@@ -79,6 +82,7 @@ def _product(
     residual: Array | None = None,
     group_sizes: Array | None = None,
     gated: bool = False,
+    largest: int | None = None,
 ) -> Array:
     groups = () if group_sizes is None else group_sizes.shape
     if weight.shape != (*groups, weight.shape[-2], x.shape[-1]):
@@ -88,20 +92,20 @@ def _product(
         )
     scale, eps = norm or (None, 0.0)
     operands = _Operands(x, weight, scale, residual, group_sizes)
-    options = _Options(eps, gated, jnp.dtype(out_dtype or x.dtype))
+    options = _Options(eps, gated, jnp.dtype(out_dtype or x.dtype), largest)
     fits = isinstance(weight, PackedWeight) and x.dtype == weight.dtype and x.size > 0
     return (_by_kernel if fits and hardware() == "cpu" else _by_xla)(options, operands)
 
 
 def _by_xla(options: _Options, operands: _Operands) -> Array:
-    return _around(partial(_xla_product, options.out_dtype), options, operands)
+    return _around(partial(_xla_product, options), options, operands)
 
 
-def _xla_product(dtype: np.dtype, x: Array, weight: Weight, group_sizes: Array | None) -> Array:
+def _xla_product(options: _Options, x: Array, weight: Weight, group_sizes: Array | None) -> Array:
     plain = unpack(weight) if isinstance(weight, PackedWeight) else weight
     if group_sizes is None:
-        return dense.product(x, plain, dtype)
-    return tiled_product(x, plain, group_sizes)
+        return dense.product(x, plain, options.out_dtype)
+    return tiled_product(x, plain, group_sizes, options.largest_group)
 
 
 def _around(multiply: Any, options: _Options, operands: _Operands) -> Array:

@@ -95,8 +95,8 @@ def _mix(
     routes = jnp.where(present, chosen, count).ravel()
     order = jnp.argsort(routes)
     sizes = (routes[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
-    inner = grouped_matmul(x[order // top_k], gate_up, sizes, gated=True)
-    outputs = grouped_matmul(inner, down, sizes)
+    inner = grouped_matmul(x[order // top_k], gate_up, sizes, gated=True, largest_group=len(x))
+    outputs = grouped_matmul(inner, down, sizes, largest_group=len(x))
     places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
     by_token = outputs[places.reshape(chosen.shape)]
     return jnp.where(present[..., None], by_token * shares[..., None], 0).sum(axis=1)

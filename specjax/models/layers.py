@@ -209,7 +209,7 @@ class Attention(nnx.Module):
     # Layers that share keys each have their own key norm. The cache then holds keys of unit RMS,
     # and each layer moves its norm's weight over to its queries, which gives the same scores.
     def _rotations(self, angles: Angles) -> tuple[Rotation, Rotation]:
-        query, key = (norm and norm.parameters.scale for norm in (self.q_norm, self.k_norm))
+        query, key = (n.parameters.scale if n else None for n in (self.q_norm, self.k_norm))
         if key is not None and self.layers_share_keys:
             key = jnp.ones_like(key)
         options = self.eps, self.norm_after_rope

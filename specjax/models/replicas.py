@@ -42,8 +42,6 @@ def count_replicas(mesh: Mesh | None) -> int:
 def across_replicas(program: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
     """Runs `program(shared, *own)` on each replica. Its `own` and results gain a first axis."""
     axes = replica_axes(mesh)
-    if not axes:
-        return program
 
     @partial(
         jax.shard_map,

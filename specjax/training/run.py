@@ -14,14 +14,13 @@ from specjax.checkpoints import Checkpoint, load_model
 from specjax.decoding import load
 from specjax.drafters import load_drafter
 from specjax.drafters.learned import DraftNetwork, save_network, serve_command
-from specjax.hardware import has_bfloat16
+from specjax.hardware import predates_ampere
 from specjax.models import Decoder
 from specjax.models.replicas import count_replicas
 from specjax.models.sharding import (
     auto_mesh,
     axes_size,
     create_mesh,
-    local_devices,
     model_axes,
     use_mesh,
 )
@@ -145,7 +144,7 @@ def _load_target(config: TrainConfig, mesh: Mesh | None) -> Decoder:
     checkpoint = Checkpoint(config.target)
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
     # Gradients underflow in float16, which decoding would take on a GPU without bfloat16.
-    wider = "bfloat16" if has_bfloat16(local_devices(mesh)[0]) else "float32"
+    wider = "float32" if predates_ampere(mesh) else "bfloat16"
     dtype = config.dtype or (wider if stored == "float16" or wider == "float32" else None)
     return load_model(checkpoint, dtype=dtype, mesh=mesh)
 

@@ -1,5 +1,7 @@
 """The paged cache, on every back end but the CPU's own kernel, which has its own tests."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +27,50 @@ CASES = {
 def test_attention_matches_dense(implementation, name):
     case = PagedCase(**CASES[name], dtype="bfloat16")
     case.check(case.run(implementation))
+
+
+@pytest.fixture
+def static_loops(monkeypatch):
+    monkeypatch.setattr("specjax.hardware.BRANCHING_HARDWARE", ())
+
+
+def with_bound(case, blocks):
+    return jax.jit(lambda q: replace(case.cache("xla"), live_blocks=blocks).attend(q, case.batch()))
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("round_bytes", [1 << 19, 1 << 30], ids=["many rounds", "one round"])
+def test_a_gpu_attends_within_a_bound_on_the_blocks(name, round_bytes, static_loops, monkeypatch):
+    monkeypatch.setattr("specjax.attention.paged_xla._ROUND_BYTES", round_bytes)
+    case = PagedCase(**CASES[name])
+    case.check(with_bound(case, sum(-(-sum(row) // 256) for row in case.rows))(case.q))
+
+
+def test_rows_past_the_bound_get_nan_and_a_nan_stays_in_its_row(static_loops):
+    case = PagedCase(((300, 1, 0), (10, 1, 0), (40, 1, 0), (600, 1, 0)), padding=0)
+    case.k[1, 3] = np.nan
+    batch = replace(case.batch(), row_limit=1)
+    out = jax.jit(lambda q: replace(case.cache("xla"), live_blocks=6).attend(q, batch))(case.q)
+    assert np.isnan(out).all(axis=(1, 2)).tolist() == [False, True, False, True]
+    np.testing.assert_allclose(out[::2], case.expected()[::2], atol=1e-5)
+
+
+def test_a_gpus_work_follows_the_blocks_and_not_the_longest_row(static_loops):
+    def flops(blocks, table_width):
+        def attend(cache, q, lengths, table):
+            return cache.attend(q, RaggedBatch.causal(lengths * 0 + 1, lengths, table, 16, 1))
+
+        cache = PagedCache.create(8, 64, 2, 16, "float32", implementation="xla")
+        inputs = (
+            np.zeros((16, 4, 16), "float32"),
+            np.zeros(16, int),
+            np.zeros((16, table_width), int),
+        )
+        lowered = jax.jit(attend).lower(replace(cache, live_blocks=blocks), *inputs)
+        return lowered.cost_analysis()["flops"]
+
+    assert flops(32, 2048) == pytest.approx(flops(32, 32), rel=0.01)
+    assert flops(128, 2048) == pytest.approx(4 * flops(32, 2048), rel=0.1)
 
 
 def test_float32_with_small_pages():

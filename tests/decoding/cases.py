@@ -42,4 +42,5 @@ def assert_same(answers, expected):
 def assert_all_pages_free(engine):
     scheduler = engine._scheduler
     assert not scheduler.run(scheduler.has_work)
-    assert all(r.pool.available == r.pool.num_pages for r in scheduler.replicas)
+    assert all(pool.available == pool.num_pages for pool in scheduler.seating.pools)
+    assert not any(getattr(scheduler.seating, n).any() for n in ("rows", "blocks", "unread"))

@@ -52,7 +52,7 @@ def prompt_tokens_read(monkeypatch):
     counts, launch = [], Runner.launch
 
     def counting(self, shape, weights, rows):
-        counts.append(int(rows[0].reads[~rows[0].decoding].sum()))
+        counts.append(int(rows.reads[~rows.decoding].sum()))
         return launch(self, shape, weights, rows)
 
     monkeypatch.setattr(Runner, "launch", counting)

@@ -64,7 +64,7 @@ def engine(request, target, tmp_path_factory):
         return
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("specjax.hardware.BRANCHING_HARDWARE", ())
-        patch.setattr("specjax.decoding.sizes._page_bytes", lambda *_: (1, False))
+        patch.setattr("specjax.decoding.sizes._describe_caches", lambda *_: (1, frozenset()))
         engine = specjax.load(target, cache_bytes=37, draft_tokens=5, **options)
         # One program then has every stage.
         engine.generate([[1]], **ALL_STAGES | {"n": 4, "seed": 0, "max_new_tokens": 2})

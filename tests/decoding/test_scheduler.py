@@ -60,7 +60,7 @@ def steps(monkeypatch):
         assert log.go.wait(60)
         time.sleep(log.delay)
         log.shapes.append(shape)
-        log.rows.append(int((rows[0].reads > 0).sum()))
+        log.rows.append(int((rows.reads[0] > 0).sum()))
         return launch(self, shape, weights, rows)
 
     log.go.set()

@@ -1,5 +1,6 @@
 """The products behind experts, on each device's kernel, against NumPy."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.linear import grouped_tiles, to_dense
+from specjax.linear import dense, grouped_tiles, to_dense
 from specjax.linear.int8 import quantize_int8
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
@@ -33,6 +34,46 @@ def test_loop_over_live_tiles(int8):
     for sizes in ([0, 0, 0, 0], [20, 0, 0, 0], [1, 1, 1, 17], [0, 9, 0, 3], [9, 9, 1, 1]):
         operands, expected = problem(sizes, 20, 6, 10, np.float32, int8)
         np.testing.assert_allclose(product(*operands), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "largest", "loads"),
+    [
+        (4, None, [[0, 0, 0, 0], [0, 3, 0, 0], [1, 1, 1, 1]]),
+        (24, 8, [[8, 0, 8, 8], [0, 0, 0, 1], [5, 6, 7, 2]]),
+        (400, None, [[400] + [0] * 15, [0] * 13 + [129, 65, 193], [25] * 16, [0] * 16]),
+    ],
+    ids=["by row", "in place", "with copies"],
+)
+def test_a_gpu_needs_no_loop(rows, largest, loads, int8, monkeypatch):
+    monkeypatch.setattr("specjax.hardware.BRANCHING_HARDWARE", ())
+    product = jax.jit(partial(grouped_tiles.tiled_product, largest_group=largest))
+    for sizes in loads:
+        operands, expected = problem(sizes, rows, 6, 10, np.float32, int8)
+        np.testing.assert_allclose(product(*operands), expected, atol=1e-5)
+    assert "while" not in product.lower(*operands).as_text()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_before_ampere_int8_weights_meet_int8_digits(grouped, monkeypatch):
+    monkeypatch.setattr("specjax.hardware.BRANCHING_HARDWARE", ())
+    monkeypatch.setattr(dense, "predates_ampere", lambda: True)
+    (x, weight, sizes), _ = problem([9, 3], 12, 8, 64, np.float16, True)
+    x[:, 0], x[5] = 3000, 0  # An outlier must not drown the other channels.
+    weight = replace(weight, values=weight.values.at[..., 0].set(0))
+    matrices = (weight.values * weight.scales[..., None])[np.repeat([0, grouped], sizes) * 1]
+    first = jax.tree.map(lambda array: array[0], weight)
+    product = jax.jit(
+        lambda x: (
+            grouped_tiles.tiled_product(x, weight, sizes) if grouped else dense.product(x, first)
+        )
+    )
+    np.testing.assert_allclose(product(x), np.einsum("rk,rnk->rn", x, matrices), atol=1e-3)
+    assert (
+        "xi8>) -> tensor<"
+        in product.lower(x).as_text().partition("dot_general")[2].partition("\n")[0]
+    )
 
 
 def test_gradient_reaches_the_rows():

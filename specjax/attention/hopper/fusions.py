@@ -89,7 +89,9 @@ def merge_splits(
         top = reduce(jnp.maximum, peaks)
         weights = [jnp.exp2(peak - top) for peak in peaks]
         loaded = [_load(parts.at[tile, s, *at]) for s in range(splits)]
-        found = (jnp.where(lax.broadcast(is_live, x.shape), x, 0) for is_live, x in zip(live, loaded))
+        found = (
+            jnp.where(lax.broadcast(is_live, x.shape), x, 0) for is_live, x in zip(live, loaded)
+        )
         total = reduce(jnp.add, (x.astype(jnp.float32) * w for x, w in zip(found, weights)))
         out[token, head] = (total / reduce(jnp.add, weights)).astype(dtype)
 

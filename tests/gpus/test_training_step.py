@@ -19,7 +19,7 @@ from specjax.training.optimizer import create_optimizer
 from specjax.training.packing import pack
 from specjax.training.teacher import Teacher, target_states
 from specjax.training.trainer import Frozen, Programs, TrainState
-from tests.h100.harness import compile_for_h100
+from tests.gpus.harness import compile_for_h100
 from tests.support import ROOT, shared_file
 
 USABLE_BYTES = 0.75 * 80e9  # What JAX takes of the card by default.

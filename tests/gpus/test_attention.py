@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 from specjax.attention import FlashAttentionConfig
 from tests.attention.flash_cases import training_step
 from tests.attention.paged_cases import cache_step
-from tests.h100.harness import compile_for_h100
+from tests.gpus.harness import compile_for_h100
 
 
 def training(mesh, *args):
