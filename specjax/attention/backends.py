@@ -28,10 +28,28 @@ def kernel_objection(implementation: str, dtype: jnp.dtype, head_dim: int) -> st
         return f"it needs a {needed} device, or a CPU for the interpreter, and found a {hardware()}"
     if implementation == "pallas_gpu" and not HAS_MOSAIC_GPU:
         return f"it needs jax 0.11.2 or later, and found {jax.__version__}"
+    if implementation == "pallas_tpu" and (objection := tpu_objection()):
+        return objection
     if dtype.name not in dtypes:
         return f"it takes {' or '.join(dtypes)}, and found {dtype.name}"
     if head_dim > MAX_KERNEL_HEAD_DIM:
         return f"it takes head sizes up to {MAX_KERNEL_HEAD_DIM}, and found {head_dim}"
+    return None
+
+
+def tpu_objection() -> str | None:
+    """Why this TPU can run none of the Pallas kernels, or None."""
+    if hardware() != "tpu":
+        return None
+    from jax.experimental.pallas import tpu as pltpu
+
+    try:
+        chip = pltpu.get_tpu_info()
+    except ValueError:
+        return f"it needs a TPU that jax {jax.__version__} knows the memory of"
+    # Older ones have 16 KiB of scalar memory, and Pallas has no bfloat16 product for them.
+    if chip.generation < 4:
+        return f"it needs a TPU v4 or later, and found a {chip.chip_version}"
     return None
 
 

@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
+from specjax.attention.backends import tpu_objection
 from specjax.hardware import precision_for
 from specjax.linear.grouped_tiles import Tiles
 
@@ -19,6 +20,8 @@ _BLOCK_BYTES = 2 << 20
 
 
 def takes(dtype: jnp.dtype, outputs: int, inputs: int) -> bool:
+    if tpu_objection():
+        return False
     fits = _LANES * inputs * dtype.itemsize <= _BLOCK_BYTES
     return dtype.name in ("bfloat16", "float32") and fits and outputs % _LANES == 0
 
