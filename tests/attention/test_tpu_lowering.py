@@ -6,6 +6,7 @@ import pytest
 from specjax.attention import FlashAttentionConfig
 from tests.attention.flash_cases import tracing_for, training_step
 from tests.attention.paged_cases import cache_step
+from tests.tpu.jaxprs import kernels
 
 VMEM_BYTES = {"TPU v4": 16 * 2**20, "TPU v5 lite": 128 * 2**20}
 PRESETS = (FlashAttentionConfig(dropout=0.1), FlashAttentionConfig.long_sequence())
@@ -16,19 +17,8 @@ def count_kernels(function, arguments):
     return lowered.as_text().count("@tpu_custom_call")
 
 
-def declared_bytes(jaxpr):
-    """For each kernel, the VMEM of its scratch and of two buffers for each of its blocks."""
-    from specjax.attention.tpu.parts import vmem_bytes
-
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "pallas_call":
-            mapping = eqn.params["grid_mapping"]
-            blocks = [block.transformed_block_aval for block in mapping.block_mappings]
-            in_vmem = [x for x in 2 * blocks if x.memory_space is None]
-            in_vmem += [x for x in mapping.scratch_avals if str(x.memory_space) == "vmem"]
-            yield sum(vmem_bytes(x.shape, x.dtype) for x in in_vmem)
-        elif inner := eqn.params.get("jaxpr"):
-            yield from declared_bytes(inner)
+def declared_bytes(function, arguments):
+    return max(kernel.vmem for kernel in kernels(jax.jit(function).trace(*arguments).jaxpr))
 
 
 @pytest.mark.parametrize("chip", VMEM_BYTES)
@@ -43,7 +33,7 @@ def test_shipped_tilings_lower_within_vmem(chip, head_dim, dtype, config):
         step, arguments = training_step(head_dim, config, masked=not config.is_causal, dtype=dtype)
         assert count_kernels(step, arguments) == 3
         tiles = choose_tiles(config, 4096, 4096, head_dim, dtype)
-        declared = max(declared_bytes(jax.jit(step).trace(*arguments).jaxpr))
+        declared = declared_bytes(step, arguments)
     assert declared < vmem_budget(*tiles, head_dim, dtype) < VMEM_BYTES[chip]
 
 
@@ -58,9 +48,9 @@ def test_shipped_tilings_lower_within_vmem(chip, head_dim, dtype, config):
         (1, 512, 128, 1),
     ],
 )
-def test_the_paged_kernel_lowers_and_leaves_room_for_its_scores(shape):
+def test_the_paged_kernels_lower_and_leave_room_for_scores(shape):
     with tracing_for("TPU v4"):
         step, arguments = cache_step(*shape)
-        assert count_kernels(step, arguments) == 1
-        [declared] = declared_bytes(jax.jit(step).trace(*arguments).jaxpr)
+        assert count_kernels(step, arguments) == (3 if shape[:2] == (2, 1024) else 2)
+        declared = declared_bytes(step, arguments)
     assert 0 < declared < VMEM_BYTES["TPU v4"] - 3 * 2**20

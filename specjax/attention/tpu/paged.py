@@ -1,135 +1,167 @@
-"""Attention over the paged cache on TPU."""
+"""The paged cache on TPU: how it divides a batch, and which kernel runs on each device's heads."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from specjax.attention.kernel_cache import KernelCache, Plan, Work
+from specjax.attention.kernel_cache import KernelCache, Plan
 from specjax.attention.query_tiles import tokens_per_row
-from specjax.attention.ragged import RaggedBatch, is_visible
-from specjax.attention.tpu import parts
-from specjax.attention.tpu.parts import Ref
+from specjax.attention.ragged import MAX_TREE_SLOTS, RaggedBatch
+from specjax.attention.sharding import head_axes, per_device
+from specjax.attention.tpu import long_rows, paged_kernel, parts, updates
 from specjax.hardware import round_up
 
-_CORES = 2  # Of a v4 or v5p. Splitting a lone row in two costs the others little.
 _ROW_MULTIPLE = 16
-_MAX_TILE_ROWS = 256
 _MAX_PAGES_PER_STEP = 8
-_QUERY_BYTES = 2**19  # A tile's queries of all heads, in float32.
+_QUERY_SHARE = 30  # Of VMEM, one part in so many holds a tile's queries of all heads in float32.
 _STEP_BYTES = 2**20  # A step's keys of all heads.
 
 
 @dataclass(frozen=True)
 class TpuCache(KernelCache):
-    """A program takes one split of one tile. It copies whole pages, the next step's meanwhile."""
+    """Kernels read and write the pools by DMA, since XLA's scatter is slow on a TPU."""
 
     implementation = "pallas_tpu"
     head_multiple = parts.LANES
+    max_tile_rows: ClassVar[int] = 256
+
+    @classmethod
+    def allocate(
+        cls,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: jnp.dtype,
+        mesh: Mesh | None,
+    ) -> Self:
+        """An empty cache, whose heads are paired if they are small and each device's are even."""
+        axes = head_axes(mesh, kv_heads) or ()
+        own_heads = kv_heads // math.prod(mesh.shape[axis] for axis in axes) if mesh else kv_heads
+        paired = head_dim <= _PairedHeads.head_multiple and own_heads % 2 == 0
+        kind = _PairedHeads if paired else TpuCache
+        inherited: Any = super(TpuCache, kind)
+        return inherited.allocate(num_pages, page_size, kv_heads, head_dim, dtype, mesh)
+
+    def write(self, batch: RaggedBatch, k: Array, v: Array) -> Self:
+        """Stores each token's key and value at its slot. No two rows may write to one page."""
+        k, v = (self.pad_heads(x).reshape(len(x), -1) for x in (k, v))
+        # Values must be finite, so the key carries their failure, as in `PagedCache.write`.
+        finite = jnp.isfinite(v)
+        entries = jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
+        by_head = P(None, head_axes(self.mesh, self.kv_heads))
+        return self._update([self], updates.write, (batch, entries), (P(), by_head))[0]
+
+    def move(self, page_table: Array, sources: Array, targets: Array) -> Self:
+        """Copies slots within each row. Sources and targets rise, and no target is later."""
+        return self.move_all([self], page_table, sources, targets)[0]
+
+    @classmethod
+    def move_all(
+        cls, caches: Sequence[Self], page_table: Array, sources: Array, targets: Array
+    ) -> tuple[Self, ...]:
+        """`move` in caches of one shape, with one kernel for as many as fit in VMEM."""
+        if not sources.size:
+            return tuple(caches)
+        rows, page_size = jnp.arange(len(page_table))[:, None], caches[0].page_size
+        ends = [
+            updates.addresses(page_table, rows, x, page_size).ravel() for x in (sources, targets)
+        ]
+        return cls._update(caches, updates.move, ends, (P(), P()))
+
+    def copy_pages(self, sources: Array, targets: Array) -> Self:
+        """Copies whole pages. An entry whose source is its target does nothing."""
+        return self._update([self], updates.copy_pages, (sources, targets), (P(), P()))[0]
 
     def plan(self, batch: RaggedBatch, kv_heads: int, group: int) -> Plan:
         width = kv_heads * self.keys.shape[-1] // self.kv_heads
-        most_rows = min(_QUERY_BYTES // (4 * width), _MAX_TILE_ROWS)
-        tokens = max(min(tokens_per_row(batch), most_rows // group), 1)
+        most_rows = min(parts.vmem_limit() // _QUERY_SHARE // (4 * width), self.max_tile_rows)
+        usual = max(tokens_per_row(batch), _ROW_MULTIPLE // group)
+        wanted = batch.longest_row if _holds_prompts(batch) else min(usual, batch.longest_row)
+        tokens = max(min(wanted, most_rows // group), 1)
         fitting = _STEP_BYTES // (self.page_size * width * self.dtype.itemsize)
         pages = max(min(fitting, _MAX_PAGES_PER_STEP, batch.page_table.shape[1]), 1)
         return Plan(
             tile_tokens=tokens,
             tile_rows=round_up(tokens * group, _ROW_MULTIPLE),
             pages_per_step=pages + pages % 2,  # Two pages of scores fill the lanes.
-            splits=_CORES if len(batch.page_table) == 1 else 1,
+            splits=parts.cores() if len(batch.page_table) == 1 else 1,
         )
 
-    def run_kernel(
-        self,
-        plan: Plan,
-        scale: float,
-        work: Work,
-        page_table: Array,
-        rules: Array,
-        q: Array,
-        keys: Array,
-        values: Array,
-    ) -> tuple[Array, Array]:
-        tiles, kv_heads, rows, dim = q.shape
-        pages, span = plan.pages_per_step, plan.pages_per_step * self.page_size
+    def run_kernel(self, *arguments: Any) -> tuple[Array, Array]:
+        return paged_kernel.attend(*arguments)
 
-        def body(work: Work, table: Ref, rules: Ref, q: Ref, *rest: Any) -> None:
-            pools, out, lse, buffers, arrived, state = rest
-            program = pl.program_id(0) * plan.splits + pl.program_id(1)
-            row, begin, full_begin, full_end, end = (ref[program] for ref in work)
+    def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+        def attend_own_heads(q: Array, batch: RaggedBatch, keys: Array, values: Array) -> Array:
+            kv_heads = self.kv_heads * keys.shape[-1] // self.keys.shape[-1]
+            own = replace(self, keys=keys, values=values, kv_heads=kv_heads, mesh=None)
+            return own._attend_on_device(q, batch, scale)
 
-            def copies(step: Array) -> list[Any]:
-                first, stage = row * page_table.shape[1] + step * pages, lax.rem(step, 2)
-                return [
-                    pltpu.make_async_copy(
-                        pool.at[table[first + index]],
-                        buffer.at[stage, pl.ds(index * self.page_size, self.page_size)],
-                        arrived.at[stage],
-                    )
-                    for pool, buffer in zip(pools, buffers)
-                    for index in range(pages)
-                ]
+        heads = head_axes(self.mesh, self.kv_heads)
+        q_spec, pool_spec = P(None, heads), P(None, None, heads)
+        specs = q_spec, P(), pool_spec, pool_spec
+        return per_device(attend_own_heads, self.mesh, specs, q_spec)(
+            q, batch, self.keys, self.values
+        )
 
-            def prefetch(step: Array) -> None:
-                @pl.when(step < end)
-                def _() -> None:
-                    for copy in copies(step):
-                        copy.start()
+    def _attend_on_device(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+        narrow, wide = (
+            partial(KernelCache._attend, cache, scale=scale)
+            for cache in (_NarrowTiles(**vars(self)), self)
+        )
+        if len(batch.page_table) > 1 and _holds_prompts(batch):
+            return long_rows.attend_by_length(q, batch, short=narrow, long=wide)
+        return wide(q, batch)
 
-            def take_in(step: Array, masked: bool) -> None:
-                if masked:
-                    slots = lax.broadcasted_iota(jnp.int32, (rows, span), 1) + step * span
-                    rule = (jnp.broadcast_to(rules[i], slots.shape) for i in range(len(rules)))
-                    seen = is_visible(slots, *rule)
-                for head in range(kv_heads):
-                    k, v = (x[lax.rem(step, 2), :, pl.ds(head * dim, dim)] for x in buffers)
-                    scores = parts.dot(q[head], k, transposed=True)
-                    scores = jnp.where(seen, scores, -jnp.inf) if masked else scores
-                    parts.update_softmax(state, scores, v, scale, at=head)
+    @classmethod
+    def _update(
+        cls,
+        caches: Sequence[Self],
+        kernel: Callable[..., list[Array]],
+        arguments: Sequence[Any],
+        specs: Sequence[P],
+    ) -> tuple[Self, ...]:
+        """Runs `kernel(pools, *arguments)` on each device's own heads of all these caches."""
+        first = caches[0]
+        spec = P(None, None, head_axes(first.mesh, first.kv_heads))
+        pools = [pool.view(first.dtype) for cache in caches for pool in (cache.keys, cache.values)]
+        pools = per_device(kernel, first.mesh, (spec, *specs), spec)(pools, *arguments)
+        pools = [pool.view(first.keys.dtype) for pool in pools]
+        return tuple(
+            replace(cache, keys=keys, values=values)
+            for cache, keys, values in zip(caches, pools[::2], pools[1::2])
+        )
 
-            prefetch(begin)
-            parts.start_softmax(state)
 
-            @pl.loop(begin, end)
-            def _(step: Array) -> None:
-                prefetch(step + 1)
-                for copy in copies(step):
-                    copy.wait()
-                is_full = (step >= full_begin) & (step < full_end)
-                lax.cond(is_full, lambda: take_in(step, False), lambda: take_in(step, True))
+@dataclass(frozen=True)
+class _NarrowTiles(TpuCache):
+    """The same pools, for the rows that decode beside a prompt."""
 
-            parts.finish_softmax(state, out, lse)
+    max_tile_rows = 32
 
-        def by_tile(x: Array) -> pl.BlockSpec:
-            return pl.BlockSpec((None, *x.shape[1:]), lambda tile, *_: (tile, 0, 0, 0))
 
-        def by_split(width: int) -> pl.BlockSpec:
-            shape = (None, None, kv_heads, rows, width)
-            return pl.BlockSpec(shape, lambda tile, split, *_: (tile, split, 0, 0, 0))
+@dataclass(frozen=True)
+class _PairedHeads(TpuCache):
+    """Two small heads share the lanes, and pass for one whose queries are 0 in the other's half."""
 
-        rules, leading = rules[..., None], (tiles, plan.splits, kv_heads, rows)
-        out_dtype = q.dtype if plan.splits == 1 else jnp.float32
-        out, lse = parts.launch(
-            body,
-            (
-                parts.like(q, shape=(*leading, dim), dtype=out_dtype),
-                parts.like(q, shape=(*leading, 1), dtype=jnp.float32),
-            ),
-            ("parallel", "parallel"),
-            num_scalar_prefetch=2,
-            grid=(tiles, plan.splits),
-            in_specs=[by_tile(rules), by_tile(q), [pl.BlockSpec(memory_space=pl.ANY)] * 2],
-            out_specs=(by_split(dim), by_split(1)),
-            scratch_shapes=[
-                [pltpu.VMEM((2, span, kv_heads * dim), q.dtype)] * 2,
-                pltpu.SemaphoreType.DMA((2,)),
-                parts.softmax_state(q.shape[1:]),
-            ],
-        )(jax.tree.map(jnp.ravel, work), page_table.ravel(), rules, q, [keys, values])
-        return out, lse[..., 0]
+    head_multiple = parts.LANES // 2
+
+    def _attend_on_device(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+        pairs = replace(TpuCache(**vars(self)), kv_heads=self.kv_heads // 2, head_dim=parts.LANES)
+        is_second = (jnp.arange(q.shape[1]) // (q.shape[1] // self.kv_heads) % 2 == 1)[:, None]
+        q = self.pad_heads(q)
+        q = jnp.concatenate([jnp.where(is_second, 0, q), jnp.where(is_second, q, 0)], axis=-1)
+        first, second = jnp.split(pairs._attend_on_device(q, batch, scale), 2, axis=-1)
+        return jnp.where(is_second, second, first)[..., : self.head_dim]
+
+
+def _holds_prompts(batch: RaggedBatch) -> bool:
+    """Whether a row may be longer than a root and its drafts."""
+    return batch.longest_row > 1 + MAX_TREE_SLOTS

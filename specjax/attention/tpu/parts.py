@@ -1,7 +1,7 @@
-"""What the TPU kernels share: their launch, and the budget of on-chip memory (VMEM)."""
+"""What the TPU kernels share: their launch, their copies, and the budget of on-chip memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,9 @@ from specjax.hardware import hardware, precision_for, round_up
 
 Ref = Any
 
+IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 LANES = 128
+SMEM_BLOCK = 1024  # The tile of a vector of integers in HBM. Blocks of it must be whole tiles.
 _SUBLANE_BYTES = 32
 _RESERVED_BYTES = 2**20
 _SMALLEST_VMEM_BYTES = 16 * 2**20  # A v4's.
@@ -35,6 +37,16 @@ def vmem_limit() -> int:
     return min(capacity, _MOST_VMEM_BYTES) - _RESERVED_BYTES
 
 
+def cores() -> int:
+    """The cores that share a kernel's grid. The interpreter takes the two of a v4."""
+    return pltpu.get_tpu_info().num_cores if hardware() == "tpu" else 2
+
+
+def sublanes(dtype: Any) -> int:
+    """The rows of the tallest tile in which any TPU stores this type."""
+    return _SUBLANE_BYTES // jnp.dtype(dtype).itemsize
+
+
 def vmem_bytes(shape: Sequence[int | None], dtype: Any) -> int:
     """The size of an array in VMEM, where its last two axes are padded to whole tiles."""
     *leading, rows, columns = (1, *(size for size in shape if size is not None))
@@ -43,18 +55,41 @@ def vmem_bytes(shape: Sequence[int | None], dtype: Any) -> int:
 
 
 def launch(
-    body: Callable[..., None], out_type: Any, semantics: tuple[Any, ...], **grid_spec: Any
+    body: Callable[..., None],
+    out_type: Any,
+    semantics: tuple[Any, ...],
+    name: str | None = None,
+    aliases: Mapping[int, int] | None = None,
+    **grid_spec: Any,
 ) -> Callable[..., Any]:
     """A kernel whose first arguments are scalar tables, as `PrefetchScalarGridSpec` describes."""
     return pl.pallas_call(
         body,
         out_shape=out_type,
         grid_spec=pltpu.PrefetchScalarGridSpec(**grid_spec),
+        input_output_aliases=aliases or {},
+        name=name,
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=semantics, vmem_limit_bytes=vmem_limit()
         ),
         interpret=pltpu.InterpretParams() if hardware() == "cpu" else False,
     )
+
+
+def start(copy: Any) -> None:
+    copy.start()
+
+
+def wait(copy: Any) -> None:
+    copy.wait()
+
+
+def run_copies(copies: Iterable[Any]) -> None:
+    """Runs DMAs side by side, until all are done."""
+    copies = list(copies)
+    for act in (start, wait):
+        for copy in copies:
+            act(copy)
 
 
 def dot(a: Array, b: Array, *, transposed: bool = False) -> Array:
