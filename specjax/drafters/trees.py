@@ -17,6 +17,7 @@ from specjax.drafters.interface import DraftContext, DrafterOptions
 from specjax.hardware import branches_are_free, hardware
 from specjax.models import Decoder, count_bytes
 from specjax.sampling import (
+    SamplingBatch,
     add_noise,
     gumbel_noise,
     process_logits,
@@ -249,7 +250,10 @@ def _children(
     paths: Int[Array, "B W D"] | None,
 ) -> tuple[Children, Float[Array, "B W V"] | None]:
     """Each node's children and, in a chain, the distribution that the child was drawn from."""
-    logits = _in_target_vocabulary(prediction, context.target.config.vocab_size)
+    if shape.top_k != 1 and _ranks_in_own_vocabulary(prediction, context.sampling):
+        logits, own_ids = prediction.logits, prediction.token_ids
+    else:
+        logits, own_ids = _in_target_vocabulary(prediction, context.target.config.vocab_size), None
     # A tree takes only the best few tokens, and a filter that needs the search keeps them all.
     sampling = context.sampling if shape.top_k == 1 else context.sampling.without("search")
     logits = process_logits(logits, sampling, context.history, paths)
@@ -258,7 +262,7 @@ def _children(
         ids, priors, probs = _sample(context, logits, positions)
     else:
         count = min(shape.top_k or _SHORTLIST, growth.size)
-        (ids, priors), probs = _rank(context, logits, positions, count), None
+        (ids, priors), probs = _rank(context, logits, own_ids, positions, count), None
     first = jnp.arange(ids.shape[-1]) == 0
     if prediction.confidence is not None:
         sure = prediction.confidence[..., None]
@@ -269,6 +273,13 @@ def _children(
         priors, first=first, sampled=context.sampling.temperature > 0, groups=depths[..., None] > 0
     )
     return Children(ids, context.chances(guesses), guesses, None), probs
+
+
+def _ranks_in_own_vocabulary(prediction: Prediction, sampling: SamplingBatch) -> bool:
+    """Whether only the best tokens need the target's ids, which saves a scatter of all logits."""
+    ids, stages = prediction.token_ids, sampling.stages
+    is_large = ids is not None and ids.ndim == 1 and len(ids) > SMALL_VOCABULARY
+    return is_large and stages is not None and "penalties" not in stages
 
 
 def _in_target_vocabulary(prediction: Prediction, vocab: int) -> Float[Array, "B W V"]:
@@ -292,7 +303,7 @@ def _sample(context: DraftContext, logits: Array, positions: Array) -> tuple[Arr
 
 
 def _rank(
-    context: DraftContext, logits: Array, positions: Array, count: int
+    context: DraftContext, logits: Array, own_ids: Array | None, positions: Array, count: int
 ) -> tuple[Array, Array]:
     """The tokens that the target is likeliest to pick under the shared noise, and their chances."""
     sampling, vocab = context.sampling, logits.shape[-1]
@@ -301,6 +312,7 @@ def _rank(
         scores, ids = top_candidates(add_noise(logits, sampling, positions), listed)
     else:
         scores, ids = top_candidates(logits, listed)
+        ids = ids if own_ids is None else jnp.asarray(own_ids)[ids]
         scores += gumbel_noise(sampling, positions[..., None], ids)
         scores, order = top_candidates(scores, listed)
         ids = jnp.take_along_axis(ids, order, axis=-1)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.sampling.batch import SamplingBatch, TokenHistory
 from specjax.sampling.selection import SHORTLIST, search_floor, top_candidates
+from specjax.sampling.tally import count_history, count_ids, sum_by_id
 from specjax.structures import PAD
 
 # A vocabulary up to this size is its own shortlist.
@@ -49,7 +50,7 @@ def process_logits(
 
     def adjusted() -> Logits:
         biased = _bias(logits, sampling, history.lengths[own], paths)
-        in_text, in_output = (tally[own] for tally in _tally_history(history, logits.shape[-1]))
+        in_text, in_output = (tally[own] for tally in count_history(history, logits.shape[-1]))
         return _penalize(biased, sampling, in_text, in_output, paths) / temperature
 
     scaled = sampling.when("penalties", adjusted, lambda: logits / temperature)
@@ -72,25 +73,10 @@ def _per_row(values: Array) -> Array:
     return values[:, None, None]
 
 
-def _tally(ids: Int[Array, "... count"], amounts: Array | float, vocab: int) -> Array:
-    """The sum of `amounts` for each token of the vocabulary. Other ids, such as -1, add nothing."""
-    leading = jnp.indices(ids.shape, sparse=True)[:-1]
-    zeros = jnp.zeros((*ids.shape[:-1], vocab), jnp.float32)
-    return zeros.at[*leading, ids].add(amounts, mode="drop", wrap_negative_indices=False)
-
-
-def _tally_history(history: TokenHistory, vocab: int) -> tuple[Array, Array]:
-    """How often each token is in each row's whole text, and in its output."""
-    positions = jnp.arange(history.tokens.shape[1])
-    tokens = jnp.where(positions < history.lengths[:, None], history.tokens, PAD)
-    output = jnp.where(positions >= history.prompt_lengths[:, None], tokens, PAD)
-    return _tally(tokens, 1.0, vocab), _tally(output, 1.0, vocab)
-
-
 def _bias(logits: Logits, sampling: SamplingBatch, lengths: Array, paths: Paths) -> Logits:
     vocab = logits.shape[-1]
-    bias = _tally(sampling.bias_ids, sampling.bias_values, vocab)[:, None]
-    is_stop = _tally(sampling.stop_ids, 1.0, vocab)[:, None] > 0
+    bias = sum_by_id(sampling.bias_ids, sampling.bias_values, vocab)[:, None]
+    is_stop = count_ids(sampling.stop_ids, vocab)[:, None] > 0
     too_short = lengths[:, None] + (paths >= 0).sum(-1) < sampling.min_lengths[:, None]
     return jnp.where(is_stop & too_short[..., None], -jnp.inf, logits + bias)
 
@@ -98,7 +84,7 @@ def _bias(logits: Logits, sampling: SamplingBatch, lengths: Array, paths: Paths)
 def _penalize(
     logits: Logits, sampling: SamplingBatch, in_text: Array, in_output: Array, paths: Paths
 ) -> Logits:
-    counts = in_output[:, None] + _tally(paths, 1.0, logits.shape[-1])
+    counts = in_output[:, None] + count_ids(paths, logits.shape[-1])
     seen = (in_text[:, None] > 0) | (counts > 0)
     penalty = _per_row(sampling.repetition_penalty)
     logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from specjax.hardware import hardware
 
 BLOCK = 32
+_TPU_BLOCK = 128  # As wide as the lanes, so that cutting the logits into blocks need not move them.
 # Top-k and top-p are read off this many best tokens; only a row that keeps more needs a search.
 SHORTLIST = 64
 
@@ -21,16 +22,18 @@ def top_candidates(
 ) -> tuple[Float[Array, "... k"], Int[Array, "... k"]]:
     """The `k` largest logits, best first, and their ids. Ties go to the lower id."""
     *lead, vocab = logits.shape
-    if vocab < 8 * BLOCK * max(k, 8):
+    sizes = (_TPU_BLOCK, BLOCK) if hardware() == "tpu" else (BLOCK,)
+    size = next((size for size in sizes if vocab >= 8 * size * max(k, 8)), None)
+    if size is None:
         return _top_k(logits, k)
     # The k best tokens lie in the k blocks with the best maxima, and maxima are cheap to find.
-    padding = [(0, 0)] * len(lead) + [(0, -vocab % BLOCK)]
-    blocks = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*lead, -1, BLOCK)
+    padding = [(0, 0)] * len(lead) + [(0, -vocab % size)]
+    blocks = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*lead, -1, size)
     best_blocks = jnp.sort(_top_k(blocks.max(-1), k)[1])
     shortlist = jnp.take_along_axis(blocks, best_blocks[..., None], axis=-2, mode="clip")
-    values, places = _top_k(shortlist.reshape(*lead, k * BLOCK), k)
-    block = jnp.take_along_axis(best_blocks, places // BLOCK, axis=-1, mode="clip")
-    return values, block * BLOCK + places % BLOCK
+    values, places = _top_k(shortlist.reshape(*lead, k * size), k)
+    block = jnp.take_along_axis(best_blocks, places // size, axis=-1, mode="clip")
+    return values, block * size + places % size
 
 
 def _top_k(values: Array, k: int) -> tuple[Array, Array]:
