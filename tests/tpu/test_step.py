@@ -1,5 +1,6 @@
 """The engine's own step at published shapes, for TPUs that are absent."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,11 +11,8 @@ from jax.experimental import topologies
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, use_abstract_mesh
 
-from specjax.checkpoints import abstract_model
+from benchmarks.step_report import Step, lower
 from specjax.decoding import programs
-from specjax.decoding.budget import Budget
-from specjax.decoding.sizes import Sizes
-from tests.decoding.offline import lower_step
 from tests.tpu.jaxprs import kernels, scattered_shapes
 
 LENGTH, CACHE_BYTES = 131072, 8 << 30
@@ -39,10 +37,10 @@ EXPERTS = SHARED | {
 }
 PENALTIES = {"temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05, "logit_bias": {7: 1}}
 STEPS = {
-    "plain": (LLAMA, None, {}),
-    "lookup": (LLAMA, "lookup", {}),
-    "prefill": (LLAMA, "lookup", {"kind": "prefill", "sampling": PENALTIES}),
-    "experts": (EXPERTS, None, {"kind": "prefill"}),
+    "plain": Step(LLAMA, dtype="bfloat16"),
+    "lookup": Step(LLAMA, "lookup", dtype="bfloat16"),
+    "prefill": Step(LLAMA, "lookup", "prefill", sampling=PENALTIES, dtype="bfloat16"),
+    "experts": Step(EXPERTS, None, "prefill", dtype="bfloat16"),
 }
 CHIPS = {"v5e": pltpu.ChipVersion.TPU_V5E, "v6e": pltpu.ChipVersion.TPU_V6E}
 # What a kernel gets unless it asks for more, on the chips that give least.
@@ -63,19 +61,9 @@ CASES = [
 
 
 def widest_step(name, rows, mesh=None):
-    """`lower_step` with the widest page table and the longest chunk of a prompt."""
-    config, drafter, options = STEPS[name]
-    best_prefill = Budget.best_prefill
-
-    def longest_prefill(budget, load):
-        return best_prefill(budget, load._replace(unread=LENGTH))
-
-    with (
-        mock.patch.object(Sizes, "width_bucket", return_value=LENGTH),
-        mock.patch.object(Budget, "best_prefill", longest_prefill),
-    ):
-        sizes = {"rows": rows, "batch_size": rows, "cache_bytes": CACHE_BYTES}
-        return lower_step(abstract_model(config, mesh=mesh), drafter, **sizes, **options)
+    """With the widest page table, and the longest chunk of a prompt."""
+    settings = {"batch_size": rows, "cache_bytes": CACHE_BYTES}
+    return lower(mesh, replace(STEPS[name], rows=rows, context=LENGTH - 1000, settings=settings))
 
 
 def trace_step(chip, name, rows):
@@ -99,8 +87,8 @@ def trace_step(chip, name, rows):
 @pytest.mark.parametrize(("chip", "name", "rows"), CASES)
 def test_the_step_lowers_fits_on_chip_and_scatters_nothing_large(chip, name, rows):
     jaxpr, text = trace_step(chip, name, rows)
-    config, drafter, _ = STEPS[name]
-    assert {(rows, LENGTH // 64), (rows, LENGTH // 64 + 1)} & {x.shape for x in jaxpr.in_avals}
+    config, drafter = STEPS[name].config, STEPS[name].drafter
+    assert {(rows, LENGTH // 64), (rows, LENGTH // 64 + 1)} & {x.shape[-2:] for x in jaxpr.in_avals}
 
     expected = {"write_cache", "paged_attention"}
     expected |= {"move_slots"} if drafter and (name, rows) != ("prefill", 1) else set()
@@ -126,7 +114,9 @@ def test_the_step_compiles_and_copies_no_pool(chip, name, rows):
     devices = topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices
     mesh = Mesh(np.array(devices[:1]), ("model",))
     memory = widest_step(name, rows, mesh).compile().memory_analysis()
-    pool_bytes = min(CACHE_BYTES // 4, rows * LENGTH * STEPS[name][0]["num_key_value_heads"] * 256)
+    pool_bytes = min(
+        CACHE_BYTES // 4, rows * LENGTH * STEPS[name].config["num_key_value_heads"] * 256
+    )
     assert memory.alias_size_in_bytes >= 0.99 * 4 * pool_bytes
     if name == "plain":  # The others hold several arrays of logits, which are as large as a pool.
         assert memory.temp_size_in_bytes < pool_bytes

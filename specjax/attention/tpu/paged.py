@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
+from specjax.attention.cache import storable
 from specjax.attention.kernel_cache import KernelCache, Plan
 from specjax.attention.query_tiles import tokens_per_row
 from specjax.attention.ragged import MAX_TREE_SLOTS, RaggedBatch
@@ -52,12 +53,8 @@ class TpuCache(KernelCache):
 
     def write(self, batch: RaggedBatch, k: Array, v: Array) -> Self:
         """Stores each token's key and value at its slot. No two rows may write to one page."""
-        k, v = (self.pad_heads(x).reshape(len(x), -1) for x in (k, v))
-        # Values must be finite, so the key carries their failure, as in `PagedCache.write`.
-        finite = jnp.isfinite(v)
-        entries = jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
-        by_head = P(None, head_axes(self.mesh, self.kv_heads))
-        return self._update([self], updates.write, (batch, entries), (P(), by_head))[0]
+        entries = storable(*(self.pad_heads(x).reshape(len(x), -1) for x in (k, v)))
+        return self._update([self], updates.write, (batch, entries), (P(), P(None, self._heads)))[0]
 
     def move(self, page_table: Array, sources: Array, targets: Array) -> Self:
         """Copies slots within each row. Sources and targets rise, and no target is later."""
@@ -104,12 +101,9 @@ class TpuCache(KernelCache):
             own = replace(self, keys=keys, values=values, kv_heads=kv_heads, mesh=None)
             return own._attend_on_device(q, batch, scale)
 
-        heads = head_axes(self.mesh, self.kv_heads)
-        q_spec, pool_spec = P(None, heads), P(None, None, heads)
-        specs = q_spec, P(), pool_spec, pool_spec
-        return per_device(attend_own_heads, self.mesh, specs, q_spec)(
-            q, batch, self.keys, self.values
-        )
+        q_spec = P(None, self._heads)
+        specs = q_spec, P(), self._pool_spec, self._pool_spec
+        return per_device(attend_own_heads, self.mesh, specs, q_spec)(q, batch, *self._pools)
 
     def _attend_on_device(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
         narrow, wide = (
@@ -129,9 +123,8 @@ class TpuCache(KernelCache):
         specs: Sequence[P],
     ) -> tuple[Self, ...]:
         """Runs `kernel(pools, *arguments)` on each device's own heads of all these caches."""
-        first = caches[0]
-        spec = P(None, None, head_axes(first.mesh, first.kv_heads))
-        pools = [pool.view(first.dtype) for cache in caches for pool in (cache.keys, cache.values)]
+        first, spec = caches[0], caches[0]._pool_spec
+        pools = [pool for cache in caches for pool in cache._pools]
         pools = per_device(kernel, first.mesh, (spec, *specs), spec)(pools, *arguments)
         pools = [pool.view(first.keys.dtype) for pool in pools]
         return tuple(
