@@ -76,7 +76,8 @@ class SpeculativeProposals:
         nodes = jnp.arange(shape[-1])
         if self.parents is None:
             return jnp.broadcast_to(nodes[:, None] >= nodes, (*shape, shape[-1]))
-        reach = (self.parents[..., None] == nodes + 1) | (nodes[:, None] == nodes)
+        is_parent = (self.parents[..., None] == nodes + 1) & (nodes[:, None] > nodes)
+        reach = is_parent | (nodes[:, None] == nodes)
         # Each squaring doubles the length of the paths covered.
         for _ in range(max(shape[-1] - 2, 0).bit_length()):
             counts = reach.astype(jnp.float32)

@@ -107,7 +107,10 @@ class PagedCache:
     def write(
         self, batch: RaggedBatch, k: Float[Array, "T Hkv D"], v: Float[Array, "T Hkv D"]
     ) -> Self:
-        """Stores each token's key and value at its slot. Padding writes nothing."""
+        """Stores each token's key and value at its slot. Padding writes nothing.
+
+        No two rows may write to one page.
+        """
         pages, offsets = self._address(batch.page_table, batch.rows, batch.slots)
         k, v = (self.pad_heads(x).reshape(len(x), -1) for x in (k, v))
         k, v = (x.view(self.keys.dtype) for x in storable(k, v))
@@ -116,7 +119,7 @@ class PagedCache:
     def move(
         self, page_table: Int[Array, "B P"], sources: Int[Array, "B n"], targets: Int[Array, "B n"]
     ) -> Self:
-        """Copies slots within each row, as if all were read before any is written."""
+        """Copies slots within each row. Sources and targets rise, and no target is later."""
         rows = jnp.arange(len(page_table))[:, None]
         source = self._address(page_table, rows, sources)
         pages, offsets = self._address(page_table, rows, targets)
@@ -127,7 +130,7 @@ class PagedCache:
     def move_all(
         cls, caches: Sequence[Self], page_table: Array, sources: Array, targets: Array
     ) -> tuple[Self, ...]:
-        """`move` in caches of one shape. Sources and targets rise, and no target is later."""
+        """`move` in caches of one shape, which a back end may do in one kernel."""
         return tuple(cache.move(page_table, sources, targets) for cache in caches)
 
     def copy_pages(self, sources: Int[Array, " n"], targets: Int[Array, " n"]) -> Self:

@@ -31,7 +31,7 @@ def exercise(
 
     def projection(tokens: int) -> Projection:
         turns = draw(0, np.float32, tokens, head_dim // 2)
-        angles = Angles(np.cos(turns), np.sin(turns))
+        angles = Angles(*map(jnp.asarray, (np.cos(turns), np.sin(turns))))
         query, key = (Rotation(angles, x, 1e-6, False) for x in draw(1, dtype, 2, head_dim))
         joined = draw(tokens, dtype, tokens, 1, (_GROUP + 2) * kv_heads, head_dim)
         return Projection(jnp.asarray(joined), query, key, kv_heads)

@@ -18,7 +18,6 @@ from specjax.sampling import Rule, SamplingNeeds
 
 _SHORTEST_HISTORY = 2048
 _FEWEST_BLOCKS = 4
-_TPU_PAGE_TABLE_ENTRIES = 1 << 17  # Half of the scalar memory, where the kernel keeps the table.
 _RANGES = {
     "max_length": (2, None),
     "batch_size": (1, None),
@@ -143,7 +142,7 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
             most, _ = max(tree_sizes(1, most, on_cpu))
         scratch = max(most, drafter.scratch_slots(most)) if drafter else 0
         row_pages = -(-(wanted + scratch) // PAGE_SIZE)
-        rows = -(-(settings.batch_size or 0) // replicas) or _default_rows(row_pages)
+        rows = -(-(settings.batch_size or 0) // replicas) or (64 if on_cpu else 256)
         page_bytes, back_ends = _describe_caches(model, drafter, settings.attention)
         needed = page_bytes * row_pages * replicas if settings.max_length else 0
         budget = settings.cache_bytes or default_cache_bytes(
@@ -171,12 +170,6 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
         back_ends,
         num_pages * page_bytes * replicas,
     )
-
-
-def _default_rows(row_pages: int) -> int:
-    if hardware() == "tpu":
-        return min(max(_TPU_PAGE_TABLE_ENTRIES // row_pages, 1), 256)
-    return 64 if hardware() == "cpu" else 256
 
 
 def _describe_caches(

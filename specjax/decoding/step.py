@@ -144,7 +144,9 @@ def step(
             proposals, origins = select_drafts(proposed, context, rows.prices)
             lags = drafter.lags(drafter_state, context)
     if shape.kind == "propose":  # These are greedy, and so drawn from no distribution.
-        return replace(state, drafter=drafter_state), replace(proposals, proposal_probs=None)
+        ids, lens = proposals.proposal_token_ids, proposals.proposal_lens
+        bare = SpeculativeProposals(ids, None, lens, False, proposals.parents, proposals.values)
+        return replace(state, drafter=drafter_state), bare
 
     with jax.named_scope("score"):
         drafts = shape.total_drafts

@@ -3,7 +3,7 @@
 from specjax.linear.dense import Norm, rms_norm
 from specjax.linear.int8 import Int8Weight
 from specjax.linear.packed import PackedWeight
-from specjax.linear.products import gated_matmul, grouped_matmul, matmul
+from specjax.linear.products import gated_matmul, grouped_matmul, matmul, routed_mlp
 from specjax.linear.weights import Weight, prepare_weight, take_rows, to_dense
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "matmul",
     "prepare_weight",
     "rms_norm",
+    "routed_mlp",
     "take_rows",
     "to_dense",
 ]

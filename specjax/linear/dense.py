@@ -114,6 +114,15 @@ def _narrow_tangent(primals: tuple[Array, Array], tangents: Any) -> tuple[Array,
     return contract(x, weight, jnp.float32), tangent.astype(jnp.float32)
 
 
+def gathered_product(
+    x: Float[Array, "rows in"], weight: Array | Int8Weight, groups: Int[Array, " rows"]
+) -> Float[Array, "rows out"]:
+    """Each row times its group's matrix. Unlike a product, a sum reads those without a copy."""
+    if isinstance(weight, Int8Weight):
+        return gathered_product(x, weight.values, groups) * weight.scales[groups]
+    return (weight[groups].astype(jnp.float32) * x[:, None].astype(jnp.float32)).sum(axis=-1)
+
+
 def grouped_product(
     x: Float[Array, "rows in"], weight: Array | Int8Weight, group_sizes: Int[Array, " groups"]
 ) -> Float[Array, "rows out"]:

@@ -6,7 +6,7 @@ padded to whole tiles, so that a tile needs one matrix, and only the tiles that 
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +74,11 @@ def _group_of(ends: Int[Array, " groups"], size: int) -> Int[Array, " size"]:
     return (jnp.arange(size)[:, None] >= ends[:-1]).sum(axis=1, dtype=jnp.int32)
 
 
+def lacks_loops() -> bool:
+    """A TPU runs a loop of any count by itself, and a GPU asks the host at each turn."""
+    return not branches_are_free() and hardware() != "tpu"
+
+
 def _pick_kernel(x: Array, weight: Array | Int8Weight, largest_group: int) -> tuple[Kernel, int]:
     """The device's own kernel if it can be used, or else one in XLA, and the rows of its tiles."""
     from specjax.linear import grouped_xla
@@ -83,9 +88,9 @@ def _pick_kernel(x: Array, weight: Array | Int8Weight, largest_group: int) -> tu
     tile = min(1 << mean_group.bit_length(), 128)
     native = _native_kernel(x.dtype, outputs, inputs, tile)
     setup = x.dtype, isinstance(weight, Int8Weight), outputs, inputs
-    if native and not trials.failure(trials.GROUPED, setup, partial(_trial, *native, *setup)):
+    if native and not trials.failure(trials.GROUPED, setup, partial(_trial, native, setup)):
         return native
-    if branches_are_free() or hardware() == "tpu":
+    if not lacks_loops():
         return grouped_xla.loop_product, tile
     if rows <= groups:
         return grouped_xla.row_product, 1
@@ -111,16 +116,9 @@ def _native_kernel(
     return None
 
 
-def _trial(
-    kernel: Kernel,
-    tile: int,
-    dtype: jnp.dtype,
-    int8: bool,
-    outputs: int,
-    inputs: int,
-    by_kernel: bool,
-) -> Array:
+def _trial(native: tuple[Kernel, int], setup: tuple[Any, ...], by_kernel: bool) -> Array:
     """A group of two tiles, an empty one and a small one."""
+    (kernel, tile), (dtype, int8, outputs, inputs) = native, setup
 
     @jax.jit
     def run(x: Array, matrix: Array, sizes: Array) -> Array:

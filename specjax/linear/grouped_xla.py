@@ -23,9 +23,8 @@ def loop_product(tiles: Tiles, weight: Array) -> Products:
 
 
 def row_product(tiles: Tiles, weight: Array) -> Products:
-    """For tiles of one row. Unlike a product, a sum takes in the gather, so nothing is copied."""
-    matrices = weight[tiles.groups].astype(jnp.float32)
-    return (matrices * tiles.rows.astype(jnp.float32)).sum(axis=-1)[:, None]
+    """For tiles of one row."""
+    return dense.gathered_product(tiles.rows[:, 0], weight, tiles.groups)[:, None]
 
 
 def batched_product(further: int, tiles: Tiles, weight: Array) -> Products:

@@ -14,9 +14,11 @@ from specjax.cpu import PANEL
 from specjax.hardware import hardware
 from specjax.linear import dense
 from specjax.linear.dense import Norm
-from specjax.linear.grouped_tiles import tiled_product
+from specjax.linear.grouped_tiles import lacks_loops, tiled_product
 from specjax.linear.packed import PackedWeight, packed_product, unpack
 from specjax.linear.weights import Weight
+
+_SPARSE_ROUTES = 4  # Groups for each route.
 
 
 def matmul(
@@ -56,6 +58,25 @@ def grouped_matmul(
     static bound on `group_sizes`, which can spare a GPU work.
     """
     return _product(x, weight, None, group_sizes=group_sizes, gated=gated, largest=largest_group)
+
+
+def routed_mlp(
+    x: Float[Array, "tokens in"], chosen: Int[Array, "tokens k"], gate_up: Weight, down: Weight
+) -> Float[Array, "tokens k in"]:
+    """Each token's gated MLP with each of its chosen groups' matrices. -1 gives any value."""
+    (tokens, k), count = chosen.shape, down.shape[0]
+    routes = chosen.ravel()
+    if lacks_loops() and _SPARSE_ROUTES * len(routes) <= count:
+        # Few routes share a group, and sorting them would take ten launches.
+        first, second = (unpack(w) if isinstance(w, PackedWeight) else w for w in (gate_up, down))
+        inner = dense.silu_gate(dense.gathered_product(x.repeat(k, axis=0), first, routes))
+        return dense.gathered_product(inner.astype(x.dtype), second, routes).reshape(tokens, k, -1)
+    order = jnp.argsort(jnp.where(routes < 0, count, routes))
+    sizes = (routes[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
+    inner = grouped_matmul(x[order // k], gate_up, sizes, gated=True, largest_group=tokens)
+    outputs = grouped_matmul(inner, down, sizes, largest_group=tokens)
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+    return outputs[places.reshape(tokens, k)]
 
 
 class _Operands(NamedTuple):

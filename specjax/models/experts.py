@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.attention.ragged import pad_tokens
 from specjax.attention.sharding import per_device
-from specjax.linear import Weight, grouped_matmul
+from specjax.linear import Weight, routed_mlp
 from specjax.models.config import ExpertConfig, ModelConfig
 from specjax.models.layers import MLP, Linear
 from specjax.models.sharding import split_axes
@@ -90,13 +90,6 @@ def _mix(
     down: Weight,
 ) -> Float[Array, "tokens hidden"]:
     """The weighted sum of the chosen experts, in float32. Those out of range add nothing."""
-    count, top_k = down.shape[0], chosen.shape[1]
-    present = (chosen >= 0) & (chosen < count)
-    routes = jnp.where(present, chosen, count).ravel()
-    order = jnp.argsort(routes)
-    sizes = (routes[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
-    inner = grouped_matmul(x[order // top_k], gate_up, sizes, gated=True, largest_group=len(x))
-    outputs = grouped_matmul(inner, down, sizes, largest_group=len(x))
-    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-    by_token = outputs[places.reshape(chosen.shape)]
+    present = (chosen >= 0) & (chosen < down.shape[0])
+    by_token = routed_mlp(x, jnp.where(present, chosen, -1), gate_up, down)
     return jnp.where(present[..., None], by_token * shares[..., None], 0).sum(axis=1)

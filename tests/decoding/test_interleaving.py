@@ -76,6 +76,8 @@ def interrupt(line, function, *arguments, **keywords):
     lines = iter(range(line))
 
     def trace(frame, event, argument):
+        if frame.f_code.co_filename.endswith(("threading.py", "futures/_base.py")):
+            return None  # There it would leave one of Python's own locks held for good.
         if event == "line" and next(lines, None) is None:
             raise KeyboardInterrupt
         return trace

@@ -1,63 +1,39 @@
-"""The engine's decode step at published shapes, under the H100 compiler."""
+"""The engine's own programs at published shapes, under the compiler for each GPU."""
 
 import json
 import math
 import re
+import sys
+from dataclasses import replace
 from unittest import mock
 
 import jax
 import pytest
+from benchmarks.gpu.shapes import SHAPES
 
+from benchmarks import step_report
+from benchmarks.absent_gpus import GPUS
+from benchmarks.step_report import Step
 from specjax.checkpoints import abstract_model
+from specjax.drafters.learned import DrafterConfig
 from specjax.hardware import compiler_options
-from tests.decoding.offline import lower_step
-from tests.h100.harness import compile_for_h100
-from tests.support import shared_file
+from specjax.models import ModelConfig
+from tests.gpus.harness import compile_for_h100, compile_step, need_compiler, published, slow
 
-ROWS = 4
+LLAMA, EXPERTS = SHAPES["Llama-3.1-8B"], SHAPES["Qwen3-30B-A3B"]
+DRAFT_MODEL = LLAMA | {"num_hidden_layers": 2, "hidden_size": 2048, "head_dim": 64}
 CHAT = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 EVERY_STAGE = CHAT | {"top_k": None, "logprobs": 5, "prompt_logprobs": True}
-# Much of the device, as in use, since the compiler behaves otherwise when memory seems short.
-CACHE_BYTES = 32 << 30
-
-with mock.patch("specjax.hardware.hardware", return_value="hopper"):
-    GPU_OPTIONS = compiler_options()
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def published(name, layers):
-    """A published config, cut to so many layers unless that is None."""
-    config = json.loads(shared_file(f"configs/{name}.json").read_text())
-    return config | {"num_hidden_layers": layers or config["num_hidden_layers"]}
-
-
-def engine_step(mesh, config, drafter, options):
-    model = abstract_model(config, mesh=mesh, quantize=options.pop("quantize", None))
-    if isinstance(drafter, dict):
-        drafter = abstract_model(drafter, mesh=mesh)
-    return lower_step(model, drafter, cache_bytes=CACHE_BYTES * mesh.size, **options)
-
-
-def collectives(hlo):
-    """The kind and the number of elements of each result of a collective."""
-    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
-    return [
-        (kind, math.prod(map(int, re.findall(r"\d+", shape))))
-        for results, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", hlo)
-        for shape in re.findall(r"\w\[([\d,]*)\]", results)
-    ]
-
-
-def check_step(report, temporary_mib=100):
-    """It never waits for the host, and updates its caches in place."""
-    assert report.host_reads == 0
-    assert report.registers and report.spilled_bytes == 0 and not report.slowdowns
-    assert report.aliased_bytes >= 0.99 * CACHE_BYTES
+def check_step(report, gpu="h100", temporary_mib=100):
+    """It never waits for the host, gathers no weight, and updates its caches in place."""
+    assert report.host_reads == 0 and report.gathered_weight_bytes == 0
+    assert report.spilled_bytes == 0 and not report.slowdowns
+    assert report.aliased_bytes >= 0.99 * GPUS[gpu].memory_bytes / 4
     assert report.temporary_bytes < temporary_mib << 20
     assert ".remat" not in report.hlo and not report.captures_control_flow
+    assert "callback" not in report.hlo
 
 
 def branches_in_a_map(mesh):
@@ -70,60 +46,130 @@ def branches_in_a_map(mesh):
 def test_graphs_hold_no_branch_and_no_moving_slice():
     by_default = compile_for_h100(branches_in_a_map)
     assert by_default.captures_control_flow and by_default.thunks["DynamicSliceFusion"]
-    report = compile_for_h100(branches_in_a_map, options=GPU_OPTIONS)
+    with mock.patch("specjax.hardware.hardware", return_value="hopper"):
+        options = compiler_options()
+    report = compile_for_h100(branches_in_a_map, options=options)
     assert report.host_reads == 1
     assert not report.captures_control_flow and not report.thunks["DynamicSliceFusion"]
 
 
+def one_row_of_a_split_table(mesh):
+    split = jax.NamedSharding(mesh, jax.P("model"))
+    table = jax.ShapeDtypeStruct((4096, 64), "bfloat16", sharding=split)
+    return jax.lax.dynamic_index_in_dim, (table, jax.ShapeDtypeStruct((), "int32"))
+
+
+def test_the_report_sees_a_gathered_weight():
+    report = compile_for_h100(one_row_of_a_split_table, mesh_shape={"model": 4})
+    assert report.gathered_weight_bytes == 4096 * 64 * 2
+
+
+def test_the_command_counts_ten_launches_a_layer(tmp_path, monkeypatch, capsys):
+    need_compiler()
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 4}))
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--drafter", "none", "--json"])
+    step_report.main()
+    figures = json.loads(capsys.readouterr().out)
+    assert 0 < figures.pop("temporary_bytes") < 32 << 20
+    assert figures == {"host_reads": 0, "launches_per_layer": 10, "gathered_weight_bytes": 0}
+
+
+def test_a_tree_step_rolls_back_in_one_kernel_and_finds_ancestors_once():
+    report = compile_step(Step(LLAMA, "lookup", sampling=CHAT))
+    check_step(report)
+    assert len(re.findall(r"custom-call\(.*mosaic_gpu.*/commit/", report.hlo)) == 1
+    assert not re.search(r"bf16\[\d+,64,1024\]\S* scatter\(", report.hlo)
+    # Five squarings reach across 31 drafts.
+    assert len(re.findall(r"= \(f32\[(?:1,)?3[12],3[12]\].*custom-call\(", report.hlo)) == 5
+
+
 @pytest.mark.parametrize(
-    ("drafter", "layers", "options"),
+    ("gpu", "step", "temporary_mib"),
     [
-        ("lookup", 2, {"sampling": CHAT}),
-        ("lookup", 2, {"sampling": EVERY_STAGE, "kind": "prefill", "rows": ROWS}),
-        slow("lookup", 2, {"kind": "first"}),
-        slow("lookup", None, {"rows": ROWS}),
-        slow("Llama-3.2-1B", 2, {"sampling": CHAT, "kind": "prefill", "rows": ROWS}),
-        slow("Llama-3.2-1B", 2, {"sampling": EVERY_STAGE, "verifier": "block"}),
+        ("h100", Step(LLAMA, "lookup", "prefill", rows=4, sampling=EVERY_STAGE), 400),
+        ("t4", Step(LLAMA, context=4096), 40),
+        ("t4", Step(EXPERTS, rows=4, quantize="int8"), 100),
+        ("a100", Step(EXPERTS, None, "prefill", rows=16), 2000),
+        ("b200", Step(LLAMA, rows=256, context=2000), 1000),
+        slow("h100", Step(LLAMA, "lookup", "first"), 600),
+        slow("h100", Step(LLAMA, dtype="float32"), 100),
+        slow("h100", Step(EXPERTS, dtype="float32"), 100),
+        slow("h100", Step(LLAMA, quantize="int8"), 100),
+        slow("h100", Step(LLAMA, DRAFT_MODEL, "prefill", rows=4, sampling=CHAT), 600),
+        slow(
+            "h100",
+            Step(LLAMA, DRAFT_MODEL, sampling=EVERY_STAGE, settings={"verifier": "block"}),
+            400,
+        ),
+        slow("t4", Step(LLAMA, quantize="int8"), 40),
+        slow("l4", Step(EXPERTS, "lookup"), 200),
+        slow("a100", Step(LLAMA, "lookup", "first", context=100_000), 1500),
     ],
 )
-def test_llama_on_one_h100(drafter, layers, options):
-    drafter = drafter if drafter == "lookup" else published(drafter, layers)
-    config = published("Llama-3.1-8B-Instruct", layers)
-    check_step(compile_for_h100(engine_step, config, drafter, options), temporary_mib=400)
+def test_one_gpu(gpu, step, temporary_mib):
+    """A widened weight would show among the temporaries: the head alone has 1,000 MiB."""
+    report = compile_step(step, gpu)
+    check_step(report, gpu, temporary_mib)
+    assert bool(report.registers) == (gpu == "h100" and step.dtype != "float32")
+    assert ("bf16[" in report.hlo) == (gpu != "t4" and step.dtype != "float32")
+    if step.drafter is None and step.program == "decode" and step.rows == 1:
+        assert report.thunks["CommandBuffer"] == 1
 
 
-def test_a_plain_step_is_one_cuda_graph():
-    config = published("Llama-3.1-8B-Instruct", 2)
-    report = compile_for_h100(engine_step, config, None, {"sampling": CHAT})
-    check_step(report)
-    assert report.thunks["CommandBuffer"] == 1
+def native_mtp():
+    """One module like the target's layers, with experts."""
+    config = DrafterConfig.for_target(ModelConfig.from_dict(EXPERTS), "multi_layer_eagle")
+    return replace(config, decoder_fields=EXPERTS | {"num_hidden_layers": 1}, depth=2)
 
 
 @pytest.mark.parametrize(
-    ("name", "quantize", "layers"),
+    ("gpu", "step"),
     [
-        ("Qwen3-30B-A3B", None, 2),
-        slow("Qwen3-30B-A3B", "int8", 2),
-        slow("Qwen3-30B-A3B", None, None),
-        slow("Hunyuan-A13B-Instruct", None, None),
+        ("h100", Step(EXPERTS, rows=4, settings={"batch_size": 1024})),
+        ("a100", Step(LLAMA)),
+        ("h100", Step(LLAMA, "eagle3", sampling=CHAT)),
+        ("h100", Step(EXPERTS, native_mtp(), tree={"top_k": 1})),
+        ("h100", Step(LLAMA, "dspark")),
+        slow("h100", Step(EXPERTS, rows=4, quantize="int8", settings={"batch_size": 1024})),
+        slow("h100", Step(LLAMA, "eagle3", "prefill", rows=4)),
+        slow("l4", Step(EXPERTS, native_mtp())),
+        slow("h100", Step(LLAMA, DRAFT_MODEL, tree={"top_k": 1})),
+        slow("h100", Step(LLAMA, "dflash")),
+        slow("h100", Step(LLAMA, "dflash2")),
     ],
 )
-def test_experts_on_four_h100s(name, quantize, layers):
-    config = published(name, layers)
-    options = {"quantize": quantize, "rows": ROWS, "batch_size": 1024}
-    report = compile_for_h100(engine_step, config, None, options, mesh_shape={"model": 4})
-    check_step(report)
-    # Only the logits are gathered, and only the residual stream is summed, with a shared expert's.
-    moved = collectives(report.hlo)
-    assert all(size <= ROWS * config["vocab_size"] for kind, size in moved if kind == "all-gather")
+def test_four_gpus_move_only_activations(gpu, step):
+    report = compile_step(step, gpu, model=4)
+    check_step(report, gpu, temporary_mib=400)
+    rows = 2048 + 64 if step.program == "prefill" else 128 if step.drafter else 8
+    logits = min(rows, 128) * step.config["vocab_size"]
+    stream = 2 * rows * step.config["hidden_size"]  # With a shared expert's.
+    assert report.collectives
     assert all(
-        size <= 2 * ROWS * config["hidden_size"] for kind, size in moved if kind != "all-gather"
+        x.elements <= (logits if x.kind == "all-gather" else stream) for x in report.collectives
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "drafter", "gpus"),
+    [
+        ("Llama-3.1-8B-Instruct", "lookup", 1),
+        ("Qwen3-8B", "SpecForge-Qwen3-8B-eagle3", 1),
+        ("Qwen3-8B", "SpecForge-Qwen3-8B-dflash", 1),
+        ("Qwen3-30B-A3B", None, 4),
+        ("Hunyuan-A13B-Instruct", None, 4),
+    ],
+)
+def test_published_models_at_full_depth(name, drafter, gpus):
+    drafter = published(drafter) if drafter not in (None, "lookup") else drafter
+    step = Step(published(name), drafter, rows=4, sampling=CHAT)
+    check_step(compile_step(step, layers=None, model=gpus), temporary_mib=400)
 
 
 @pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "Hunyuan-A13B-Instruct"])
 def test_each_of_four_devices_holds_a_quarter(name):
     mesh = jax.make_mesh((4,), ("model",), devices=jax.devices()[:4])
-    weights = jax.tree.leaves(abstract_model(published(name, None), mesh=mesh))
+    weights = jax.tree.leaves(abstract_model(published(name), mesh=mesh))
     held = sum(math.prod(weight.sharding.shard_shape(weight.shape)) for weight in weights)
     assert held / sum(weight.size for weight in weights) < 0.256

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.linear import dense, grouped_tiles, to_dense
+from specjax.linear import dense, grouped_tiles, routed_mlp, to_dense
 from specjax.linear.int8 import quantize_int8
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
@@ -74,6 +74,18 @@ def test_before_ampere_int8_weights_meet_int8_digits(grouped, monkeypatch):
         "xi8>) -> tensor<"
         in product.lower(x).as_text().partition("dot_general")[2].partition("\n")[0]
     )
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_few_routes_need_no_sort_on_a_gpu(int8, monkeypatch):
+    (x, gate_up, _), _ = problem([1] * 16, 16, 12, 8, np.float32, int8)
+    (_, down, _), _ = problem([1] * 16, 16, 8, 6, np.float32, int8)
+    operands = x[:2], np.array([[9, 2], [2, -1]]), gate_up, down
+    expected = routed_mlp(*operands)
+    monkeypatch.setattr("specjax.hardware.BRANCHING_HARDWARE", ())
+    found = jax.jit(routed_mlp)(*operands)
+    np.testing.assert_allclose(found.reshape(4, -1)[:3], expected.reshape(4, -1)[:3], atol=1e-5)
+    assert "sort" not in jax.jit(routed_mlp).lower(*operands).as_text()
 
 
 def test_gradient_reaches_the_rows():

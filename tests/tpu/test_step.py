@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from benchmarks.gpu.shapes import SHAPES
 from jax.experimental import topologies
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, use_abstract_mesh
@@ -16,31 +17,14 @@ from specjax.decoding import programs
 from tests.tpu.jaxprs import kernels, scattered_shapes
 
 LENGTH, CACHE_BYTES = 131072, 8 << 30
-SHARED = {"num_hidden_layers": 2, "num_attention_heads": 32, "max_position_embeddings": LENGTH}
-LLAMA = SHARED | {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_key_value_heads": 8,
-}
-EXPERTS = SHARED | {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-}
+SHALLOW = {"num_hidden_layers": 2, "max_position_embeddings": LENGTH}
+LLAMA, EXPERTS = (SHAPES[name] | SHALLOW for name in ("Llama-3.1-8B", "Qwen3-30B-A3B"))
 PENALTIES = {"temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05, "logit_bias": {7: 1}}
 STEPS = {
-    "plain": Step(LLAMA, dtype="bfloat16"),
-    "lookup": Step(LLAMA, "lookup", dtype="bfloat16"),
-    "prefill": Step(LLAMA, "lookup", "prefill", sampling=PENALTIES, dtype="bfloat16"),
-    "experts": Step(EXPERTS, None, "prefill", dtype="bfloat16"),
+    "plain": Step(LLAMA),
+    "lookup": Step(LLAMA, "lookup"),
+    "prefill": Step(LLAMA, "lookup", "prefill", sampling=PENALTIES),
+    "experts": Step(EXPERTS, None, "prefill"),
 }
 CHIPS = {"v5e": pltpu.ChipVersion.TPU_V5E, "v6e": pltpu.ChipVersion.TPU_V6E}
 # What a kernel gets unless it asks for more, on the chips that give least.
