@@ -12,10 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 import specjax
-from benchmarks.workload import TARGET, machine, print_header, print_row
+from benchmarks.workload import (
+    TARGET,
+    machine,
+    print_header,
+    print_row,
+    random_prompts,
+    undisturbed,
+)
 
 TOPICS = ("tides", "bread", "bridges", "bees", "glaciers", "violins", "lenses", "compost")
 
@@ -66,19 +71,18 @@ def main() -> None:
     args = parser.parse_args()
     model = specjax.load_model(args.model, random_weights=args.random_weights)
     engine = specjax.load(model)
-    prompts = np.random.default_rng(0).integers(1000, size=(len(TOPICS), 32)).tolist()
+    prompts = random_prompts(model, len(TOPICS), 32)
     if tokenizer := engine.tokenizer:
         questions = ([{"role": "user", "content": f"Write about {topic}."}] for topic in TOPICS)
         prompts = list(map(tokenizer.encode_chat, questions))
 
     def compare(title: str, unit: str, engine: specjax.Engine, ways: dict[str, Callable]) -> None:
         times = {label: [] for label in ways}
-        for _ in range(1 + args.repeats):  # The first round compiles.
+        for _ in range(args.repeats):
             for label, seconds in ways.items():
-                engine.reset()
-                times[label].append(seconds())
+                times[label].append(undisturbed(engine, seconds))
         print_header(f"{title}, on {machine()}", ["Case", unit, "Ratio"])
-        medians = {label: statistics.median(runs[1:]) for label, runs in times.items()}
+        medians = {label: statistics.median(runs) for label, runs in times.items()}
         for label, median in medians.items():
             print_row(label, median, median / next(iter(medians.values())))
 
@@ -89,7 +93,6 @@ def main() -> None:
 
     ways = {k: partial(timed, f) for k, f in side_by_side(engine, prompts, args.tokens).items()}
     compare("Eight prompts", "s", engine, ways)
-    engine.release_cache()
     # Plain decoding, so that every step is alike.
     plain, sizes = engine.plain(), {"Alone": 1, f"Last of {args.rows}": args.rows}
     step = partial(last_row, plain, prompts[0], tokens=2 * args.tokens)

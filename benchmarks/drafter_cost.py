@@ -11,7 +11,7 @@ import numpy as np
 
 import specjax
 from benchmarks.step_cost import SAMPLING, step_seconds
-from benchmarks.workload import print_header, print_row
+from benchmarks.workload import print_header, print_row, random_prompts
 from specjax.drafters.learned import KINDS, DrafterConfig, load_learned, random_network
 
 # The published drafters' shapes: EAGLE-3 has 32,000 tokens, and block drafters read five taps.
@@ -46,10 +46,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     args = parser.parse_args()
     model = specjax.load_model(args.model, dtype="bfloat16", random_weights=True)
-    random = np.random.default_rng(0)
-    prompt = random.integers(model.config.vocab_size, size=args.context).tolist()
+    [prompt] = random_prompts(model, 1, args.context)
 
     title = f"{args.model} on {jax.devices()[0].device_kind}, batch 1, context {args.context}"
+    title += f", {args.sampling}"
     print_header(title, ["Drafter", "Depth", "Drafts", "ms a step", "Plain steps"])
     plain = step_seconds(specjax.load(model, None), prompt, args.tokens, **SAMPLING[args.sampling])
     print_row("none", 0, 0, 1e3 * plain, 1.0)

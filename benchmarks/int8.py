@@ -5,12 +5,13 @@ python -m benchmarks.int8 spec_bench.jsonl
 
 import argparse
 import math
+from functools import partial
 
 import jax
 import numpy as np
 
 import specjax
-from benchmarks.workload import TARGET, Workload, machine, print_header, print_row
+from benchmarks.workload import TARGET, Workload, machine, print_header, print_row, undisturbed
 
 NEW_TOKENS = 32
 
@@ -20,8 +21,10 @@ def measure(model: str, quantize: str | None, prompt: list[int], texts: list[lis
     engine = specjax.load(model, None, quantize=quantize, batch_size=1)
     gigabytes = sum(leaf.nbytes for leaf in jax.tree.leaves(engine.model)) / 1e9
     greedy = {"max_new_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
-    speed = max(engine.generate([prompt], **greedy)[0].stats.tokens_per_second for _ in range(3))
+    answer = partial(engine.generate, [prompt], **greedy)
+    speed = max(undisturbed(engine, answer)[0].stats.tokens_per_second for _ in range(3))
     scored = engine.generate(texts, max_new_tokens=1, prompt_logprobs=True)
+    engine.reset()  # The next engine needs the memory and the cores.
     return gigabytes, speed, np.concatenate([text.prompt_logprobs[1:] for text in scored])
 
 

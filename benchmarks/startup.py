@@ -31,10 +31,16 @@ print(1, flush=True)
 def first_output(command: list[str], cache: str) -> float:
     """Seconds to the first byte that a process writes."""
     started, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
-    ) as process:
-        assert process.stdout.read(1), f"{command} wrote nothing"
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)  # It would make a cold start warm.
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, env=environment
+        ) as process,
+    ):
+        if not process.stdout.read(1):
+            errors.seek(0)
+            raise SystemExit(f"{command} wrote nothing:\n{errors.read()}")
         elapsed = time.perf_counter() - started
         process.terminate()
     return elapsed

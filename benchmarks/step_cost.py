@@ -1,59 +1,94 @@
 """A plain step's share of memory bandwidth, and a lookup step's cost, with random weights.
 
-Random weights show cost alone. On an H100, give it Llama-3.1-8B's config.json and
-`--bandwidth 3350`.
+Random weights show cost alone. On a GPU, give it Llama-3.1-8B's config.json.
 """
 
 import argparse
+import math
 
 import jax
-import numpy as np
 
 import specjax
 from benchmarks.kernels import memory_bandwidth
-from benchmarks.workload import print_header, print_row
+from benchmarks.workload import print_header, print_row, random_prompts, undisturbed
+from specjax.models import Decoder, count_bytes
 
 SAMPLING = {"greedy": {}, "top-p": {"temperature": 0.6, "top_p": 0.9}}
+# GB/s, as NVIDIA specifies them.
+BANDWIDTHS = {
+    "NVIDIA H100 80GB HBM3": 3350,
+    "NVIDIA H200": 4800,
+    "NVIDIA B200": 8000,
+    "NVIDIA A100-SXM4-80GB": 2039,
+    "NVIDIA L40S": 864,
+    "NVIDIA L4": 300,
+}
 
 
 def step_seconds(
     engine: specjax.Engine, prompt: list[int], tokens: int, **sampling: float
 ) -> float:
     sampling = {"temperature": 0, "seed": 0, "ignore_eos": True} | sampling
+    # A short answer leaves the device idle while XLA times its kernels.
     engine.generate([prompt], max_new_tokens=4, **sampling)
-    times = []
-    for _ in range(3):
-        engine.reset()
+    engine.reset()
+
+    def measure() -> float:
         [answer] = engine.generate([prompt], max_new_tokens=tokens, **sampling)
-        times.append(answer.stats.decode_seconds / answer.stats.steps)
-    engine.release_cache()
-    return min(times)
+        return answer.stats.decode_seconds / answer.stats.steps
+
+    return min(undisturbed(engine, measure) for _ in range(3))
+
+
+def device_bandwidth() -> float:
+    """In GB/s. NaN for an accelerator that is not listed."""
+    if (device := jax.devices()[0]).platform == "cpu":
+        return memory_bandwidth() / 1e9
+    return BANDWIDTHS.get(device.device_kind, math.nan)
+
+
+def bytes_read(model: Decoder, length: int) -> float:
+    """By a plain step, which skips the experts not chosen and an embedding table of its own."""
+    config = model.config
+    skipped = 0.0 if config.tie_word_embeddings else count_bytes(model.embed_tokens)
+    for layer, shape in zip(model.layers, config.layers):
+        if experts := shape.experts:
+            size = count_bytes((layer.mlp.gate_up_proj, layer.mlp.down_proj))
+            skipped += size * (1 - experts.top_k / experts.count)
+    per_token = 2 * 2 * config.num_kv_layers * config.num_kv_heads * config.head_dim
+    return count_bytes(model) - skipped + per_token * length
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub name, a folder or a config.json")
-    parser.add_argument("--bandwidth", type=float, help="GB/s; measured if left out, on a CPU")
+    parser.add_argument(
+        "--bandwidth", type=float, help="GB/s; else looked up, or measured on a CPU"
+    )
     parser.add_argument("--context", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--nodes", type=int, nargs="+", default=[16, 32])
+    parser.add_argument("--nodes", type=int, nargs="*", default=[16, 32])
+    parser.add_argument("--sampling", nargs="+", choices=SAMPLING, default=list(SAMPLING))
+    parser.add_argument("--attention")
+    parser.add_argument("--quantize")
     args = parser.parse_args()
-    model = specjax.load_model(args.model, dtype="bfloat16", random_weights=True)
-    config, bandwidth = model.config, args.bandwidth or memory_bandwidth() / 1e9
-    # An embedding table of its own is not read, bar one row.
-    table = 0 if config.tie_word_embeddings else 2 * config.vocab_size * config.hidden_size
-    per_token = 2 * 2 * config.num_kv_layers * config.num_kv_heads * config.head_dim
-    read = sum(x.nbytes for x in jax.tree.leaves(model)) - table
-    read += per_token * (args.context + args.tokens // 2)
-    prompt = np.random.default_rng(0).integers(config.vocab_size, size=args.context).tolist()
+    model = specjax.load_model(
+        args.model, dtype="bfloat16", quantize=args.quantize, random_weights=True
+    )
+    bandwidth = args.bandwidth or device_bandwidth()
+    read = bytes_read(model, args.context + args.tokens // 2)
+    [prompt] = random_prompts(model, 1, args.context)
 
     title = f"{args.model} on {jax.devices()[0].device_kind}, {bandwidth:.0f} GB/s"
+    title += f", context {args.context}, {args.quantize or 'bfloat16'} weights"
+    title += f", {args.attention} attention" if args.attention else ""
     print_header(title, ["Step", "Sampling", "ms", "Plain steps", "Share of bandwidth"])
-    for label, sampling in SAMPLING.items():
+    for label in args.sampling:
         plain = None
         for nodes in (1, *args.nodes):
-            engine = specjax.load(model, "lookup" if plain else None, draft_tokens=nodes - 1)
-            seconds = step_seconds(engine, prompt, args.tokens, **sampling)
+            drafter = "lookup" if plain else None
+            engine = specjax.load(model, drafter, draft_tokens=nodes - 1, attention=args.attention)
+            seconds = step_seconds(engine, prompt, args.tokens, **SAMPLING[label])
             name, plain = f"lookup, {nodes} nodes" if plain else "plain", plain or seconds
             print_row(name, label, 1e3 * seconds, seconds / plain, read / seconds / bandwidth / 1e9)
 

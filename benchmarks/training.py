@@ -1,6 +1,6 @@
 """Times a training step (forward, backward, update) in specjax and in speculators.
 
-    python -m benchmarks.training PYTHON [--kinds eagle3 dspark]
+    python -m benchmarks.training [PYTHON] [--kinds eagle3 dspark]
 
 PYTHON is an interpreter with torch and speculators 0.9.0. Both get the same exported drafter,
 tokens and target states, and compute in bf16 on float32 weights. speculators dumps the target's
@@ -83,7 +83,7 @@ def time_kind(kind: str, args: argparse.Namespace, folder: Path) -> tuple[str, f
 
 def arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python")
+    parser.add_argument("python", nargs="?", help="without it, only specjax is timed")
     parser.add_argument("--model", default=DRAFT_MODEL, help="a config.json gives random weights")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=["eagle3", "dspark"])
     parser.add_argument("--documents", type=int, default=8)
@@ -98,6 +98,10 @@ def arguments() -> argparse.ArgumentParser:
 def main() -> None:
     args = arguments().parse_args()
     tokens = args.documents * (args.prompt + args.answer)
+
+    def rate(time: float) -> str:
+        return f"{1000 * tokens / time:,.0f}"
+
     title = f"Training tokens per second, {tokens:,} a step, {args.model}"
     print_header(title, ["Kind", "Device", "specjax", "speculators", "Ratio", "The target's pass"])
     for kind in args.kinds:
@@ -106,11 +110,13 @@ def main() -> None:
             # JAX gives a device's memory back only when its process ends.
             with multiprocessing.get_context("spawn").Pool(1) as process:
                 device, ours, target_pass = process.apply(time_kind, (kind, args, folder))
-            (folder / "setting.json").write_text(json.dumps([args.dtype, args.optimizer]))
-            run_peer(args.python, "time", [folder])
-            theirs = json.loads((folder / "peer.json").read_text())
-        rates = [f"{1000 * tokens / time:,.0f}" for time in (ours, theirs, target_pass)]
-        print_row(kind, device, *rates[:2], f"{theirs / ours:.2f}", rates[2])
+            peer = "", ""
+            if args.python:
+                (folder / "setting.json").write_text(json.dumps([args.dtype, args.optimizer]))
+                run_peer(args.python, "time", [folder])
+                theirs = json.loads((folder / "peer.json").read_text())
+                peer = rate(theirs), theirs / ours
+        print_row(kind, device, rate(ours), *peer, rate(target_pass))
 
 
 if __name__ == "__main__":

@@ -4,12 +4,16 @@ import argparse
 import os
 import platform
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import jax
+import numpy as np
 
 from specjax.checkpoints import Checkpoint, Tokenizer
+from specjax.decoding import Engine
+from specjax.models import Decoder
 from specjax.prompts import as_conversation, read_rows
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -17,10 +21,12 @@ DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Run before any timing. It shares no topic with the evaluation prompts.
 WARM_UP = "List a few uses of a garden shed."
 
+T = TypeVar("T")
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+
+def arguments(description: str | None, files: str = "+") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("files", nargs="+", help="JSON Lines prompts: Spec-Bench, HumanEval")
+    parser.add_argument("files", nargs=files, help="JSON Lines prompts: Spec-Bench, HumanEval")
     parser.add_argument("--model", default=TARGET)
     parser.add_argument("--draft-model", default=DRAFT_MODEL)
     return parser
@@ -29,40 +35,57 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
 class Workload:
     """Prompts by task, as token ids, so that every system reads the very same input."""
 
-    def __init__(self, model: str, files: Iterable[str]) -> None:
+    def __init__(self, model: str, files: Iterable[str], share: slice = slice(None)) -> None:
+        """Only the `share` of each task's prompts is used."""
         self.tokenizer = Tokenizer.from_checkpoint(Checkpoint(model))
         self.warm_up = self.chat(WARM_UP)
-        self._tasks = defaultdict(list)
+        tasks = defaultdict(list)
         for file in files:
             for row in read_rows(file):
-                self._tasks[row.task].append(row.prompt())
+                tasks[row.task].append(row.prompt())
+        self._tasks = {task: list(map(self.chat, own[share])) for task, own in tasks.items()}
 
     def chat(self, prompt: str) -> list[int]:
         return self.tokenizer.encode_chat(as_conversation(prompt))
 
     def everything(self) -> list[tuple[str, list[int]]]:
-        return [(task, self.chat(p)) for task, prompts in self._tasks.items() for p in prompts]
+        return [(task, ids) for task, prompts in self._tasks.items() for ids in prompts]
 
     def spread(self, per_task: int) -> list[tuple[str, list[int]]]:
         """Evenly spaced prompts of each task, with the tasks taking turns."""
         return [
-            (task, self.chat(prompts[(2 * i + 1) * len(prompts) // (2 * per_task)]))
+            (task, prompts[(2 * i + 1) * len(prompts) // (2 * per_task)])
             for i in range(per_task)
             for task, prompts in self._tasks.items()
         ]
 
     def mixed(self, count: int, longest: int = 10**9) -> list[list[int]]:
-        """`count` prompts of all the tasks that have some of at most `longest` tokens."""
+        """`count` different prompts, of all the tasks that have some within `longest` tokens."""
         for per_task in range(1, count + 1):
-            prompts = [ids for _, ids in self.spread(per_task) if len(ids) <= longest]
-            if len(prompts) >= count:
+            found = {tuple(ids): ids for _, ids in self.spread(per_task) if len(ids) <= longest}
+            if len(found) >= count:
                 break
-        return prompts[:count]
+        return list(found.values())[:count]
 
     def passages(self, count: int) -> list[list[int]]:
         """Long prompts without their openings, so that no system finds a prefix cached."""
         prompts = sorted((ids for _, ids in self.spread(count)), key=len)
         return [ids[len(self.warm_up) :] for ids in prompts[-count:]]
+
+
+def random_prompts(model: Decoder, count: int, length: int, seed: int = 0) -> list[list[int]]:
+    random = np.random.default_rng(seed)
+    return random.integers(model.config.vocab_size, size=(count, length)).tolist()
+
+
+def undisturbed(engine: Engine, measure: Callable[[], T]) -> T:
+    """Runs `measure`, and then `reset`, until the engine compiles nothing meanwhile."""
+    programs = engine._scheduler.runner.programs.ready
+    while True:
+        known, result = len(programs), measure()
+        engine.reset()
+        if len(programs) == known:
+            return result
 
 
 def machine() -> str:
