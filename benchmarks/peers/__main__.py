@@ -15,7 +15,7 @@ from pathlib import Path
 import specjax
 from benchmarks.kernels import memory_bandwidth
 from benchmarks.peers import systems
-from benchmarks.peers.systems import Answer, Job, Run
+from benchmarks.peers.systems import Answer, Job, Run, speed, step_length
 from benchmarks.workload import Workload, arguments, machine, print_header, print_row
 
 System = Callable[[Job], AbstractContextManager[Run]]
@@ -150,14 +150,6 @@ class Comparison:
                     answers[name] += run(turn)
                     seconds[name] += time.perf_counter() - started
             yield from ((name, answers[name], seconds[name]) for name in group)
-
-
-def speed(answers: Sequence[Answer]) -> float:
-    return sum(a.decoded for a in answers) / max(sum(a.seconds for a in answers), 1e-9)
-
-
-def step_length(answers: Sequence[Answer]) -> float:
-    return sum(a.decoded for a in answers) / sum(a.steps for a in answers)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.error import URLError
@@ -42,19 +43,28 @@ class Answer:
 Run = Callable[[Job], list[Answer]]
 
 
+def speed(answers: Sequence[Answer]) -> float:
+    return sum(a.decoded for a in answers) / max(sum(a.seconds for a in answers), 1e-9)
+
+
+def step_length(answers: Sequence[Answer]) -> float:
+    return sum(a.decoded for a in answers) / max(sum(a.steps for a in answers), 1)
+
+
+def specjax_answers(engine: specjax.Engine, job: Job) -> list[Answer]:
+    calls = [job.prompts] if job.together else [[prompt] for prompt in job.prompts]
+    sampling = {"max_new_tokens": job.tokens, "temperature": job.temperature, "seed": job.seed}
+    return [
+        Answer(c.token_ids, len(c.token_ids) - 1, c.stats.decode_seconds, c.stats.steps)
+        for prompts in calls
+        for c in engine.generate(prompts, **sampling)
+    ]
+
+
 @contextmanager
 def specjax_system(model: Any, drafter: Any, warm_up: Job) -> Iterator[Run]:
     engine = specjax.load(model, drafter)
-
-    def run(job: Job) -> list[Answer]:
-        calls = [job.prompts] if job.together else [[prompt] for prompt in job.prompts]
-        sampling = {"max_new_tokens": job.tokens, "temperature": job.temperature, "seed": job.seed}
-        return [
-            Answer(c.token_ids, len(c.token_ids) - 1, c.stats.decode_seconds, c.stats.steps)
-            for prompts in calls
-            for c in engine.generate(prompts, **sampling)
-        ]
-
+    run = partial(specjax_answers, engine)
     run(warm_up)
     engine.reset()
     yield run

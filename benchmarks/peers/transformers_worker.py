@@ -25,15 +25,15 @@ class Clock(BaseStreamer):
         pass
 
 
-def load(name: str, dtype: str) -> torch.nn.Module:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+def load(name: str, dtype: str, device: str) -> torch.nn.Module:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
 
 
 def generate(model: torch.nn.Module, prompts: list[list[int]], options: dict) -> list[dict]:
     width, pad = max(map(len, prompts)), model.generation_config.pad_token_id
     ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    clock = Clock()
+    ids, mask, clock = ids.to(model.device), mask.to(model.device), Clock()
     rows = model.generate(ids, attention_mask=mask, streamer=clock, **options)[:, width:].tolist()
     _, (start, _), *steps = clock.events
     timing = {
@@ -49,16 +49,17 @@ def main() -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     setting = json.loads(sys.argv[1])
-    dtype = setting.pop("dtype")
-    model = load(setting.pop("model"), dtype)
+    placement = setting.pop("dtype"), setting.pop("device", "cpu")
+    model = load(setting.pop("model"), *placement)
+    batch_size = setting.pop("batch_size", BATCH_SIZE)
     if "assistant_model" in setting:
-        setting["assistant_model"] = load(setting["assistant_model"], dtype)
+        setting["assistant_model"] = load(setting["assistant_model"], *placement)
     for job in map(json.loads, sys.stdin):
         torch.manual_seed(job["seed"] or 0)
         options = setting | {"max_new_tokens": job["tokens"], "do_sample": job["temperature"] > 0}
         if job["temperature"]:
             options |= {"temperature": job["temperature"], "top_k": 0}
-        size = BATCH_SIZE if job["together"] else 1
+        size = batch_size if job["together"] else 1
         prompts = sorted(job["prompts"], key=len) if job["together"] else job["prompts"]
         batches = (prompts[i : i + size] for i in range(0, len(prompts), size))
         answers = [answer for batch in batches for answer in generate(model, batch, options)]
