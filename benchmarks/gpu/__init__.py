@@ -1,0 +1,1 @@
+"""Every GPU check and benchmark, as one command."""
