@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 
 import specjax
@@ -29,16 +30,19 @@ def stub(key: Any, text: np.ndarray) -> Any:
     random = np.random.default_rng(0)
 
     def step(weights: Any, state: Any, inputs: Any) -> Any:
-        rows, slots = inputs[1], np.zeros((key.rows, key.drafts + 1), np.int32)
-        ids = slots + text[random.integers(len(text), size=(key.rows, 1))]
-        counts, never = (rows.reads > 0).astype(np.int32), np.zeros(key.rows, bool)
+        rows, shape = inputs[1], inputs[1].reads.shape
+        slots, never = np.zeros((*shape, key.drafts + 1), np.int32), np.zeros(shape, bool)
+        ids = slots + text[random.integers(len(text), size=(*shape, 1))]
         # A chunk that fills the step is not its prompt's last.
-        last = (rows.reads > 0).sum() - rows.decoding.sum() - 1
-        counts[last] *= not (last >= 0 and rows.reads.sum() == key.reads)
-        ids[np.arange(ids.shape[1]) >= counts[:, None]] = -1
+        last = ((rows.reads > 0) & ~rows.decoding).sum(axis=1, keepdims=True) - 1
+        is_cut = (np.arange(key.rows) == last) & (
+            rows.reads.sum(axis=1, keepdims=True) == key.reads
+        )
+        counts = ((rows.reads > 0) & ~is_cut).astype(np.int32)
+        ids[np.arange(key.drafts + 1) >= counts[..., None]] = -1
         top = np.zeros((*slots.shape, key.needs.top), np.int32)
         verdict = Verdict(ids, counts, slots, never, ~never, 0.0 * slots, top, top)
-        return state, Outcome(verdict, np.zeros(key.reads), False)
+        return state, Outcome(verdict, np.zeros((shape[0], key.reads)), never[:, 0])
 
     return step if isinstance(key, StepShape) else lambda weights, state, inputs: ([0], ())
 
@@ -47,13 +51,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default=DRAFT_MODEL)
     parser.add_argument("--requests", type=int, default=1024)
+    parser.add_argument("--replicas", type=int, default=1, help="that share the 256 rows")
     args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", args.replicas)
+    mesh = jax.make_mesh((args.replicas,), ("data",)) if args.replicas > 1 else None
     source = Checkpoint(args.tokenizer)
     source.fetch_settings()
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "tokenizer.json").write_bytes((source.folder / "tokenizer.json").read_bytes())
         (Path(name) / "config.json").write_text(json.dumps(source.config | TINY))
-        model = specjax.load_model(name, random_weights=True)
+        model = specjax.load_model(name, random_weights=True, mesh=mesh)
     text = np.array(
         model.info.tokenizer.encode((Path(__file__).parents[1] / "README.md").read_text())
     )

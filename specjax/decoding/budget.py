@@ -19,6 +19,7 @@ from specjax.sampling import SamplingNeeds
 OPTIMISM = 2.0  # The tokens that a program may lose before it is rested.
 RUNNING_MEMORY, RESTING_MEMORY = 64, 512  # In steps.
 HOPELESS_PRICE = 0.75  # Where even the first draft costs this many tokens, none is tried.
+HEADROOM = 2  # Of the blocks of a program that rows rely on until a better one is compiled.
 
 TIMED_TOKENS = (1, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _SWEEPS = 3
@@ -109,8 +110,8 @@ class Budget:
         self._arms = {key: arm for key, arm in self._arms.items() if not key[-1]}
 
     def first_shape(self, load: Load) -> StepShape:
-        """A prefill step for texts of any length. It can stand in for every other program."""
-        roomy = self._prefill_shape(load._replace(blocks=2 * load.blocks))
+        """A prefill step for texts of any length, within its blocks. It stands in for any other."""
+        roomy = self._prefill_shape(load._replace(blocks=HEADROOM * load.blocks))
         shape = replace(roomy, width=self._sizes.max_length)
         return replace(shape, drafts=0, total_drafts=0) if self.adapts else shape
 

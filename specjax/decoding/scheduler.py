@@ -185,7 +185,7 @@ class Scheduler(Worker):
         if not calls and not (self._calls and self._sizes.counts_blocks):
             return []
         keys, needs = self._side_programs(calls), _needs([*calls, *self._calls])
-        rows, blocks = self._demand()
+        rows, blocks = self._demand(_GROWTH)
         rows = self._sizes.row_bucket(rows)
         if not self.budget.room(self._programs.steps, needs).holds(rows, blocks):
             unread = sum(len(r.tokens) for call in calls for r in islice(call.waiting, rows))
@@ -255,7 +255,7 @@ class Scheduler(Worker):
         is_typical &= budget.adapts and shape.kind == "decode"
         self._last_shape = shape
         if not proposing:
-            rows, blocks = self._demand(growth=1) if load.unread else (rows, blocks)
+            rows, blocks = self._demand(1) if load.unread else (rows, blocks)
             expected = load._replace(rows=rows, blocks=blocks)
             self._precompiler.expect(expected, max(call.limit for call in calls), weights)
         has_logprobs = "logprobs" in load.needs.stages
@@ -305,8 +305,8 @@ class Scheduler(Worker):
                 request.error, request.done = error, True
                 call.report(request)
 
-    def _demand(self, growth: float = _GROWTH) -> tuple[int, int]:
-        """The rows and blocks of the busiest replica, if it had seats for all."""
+    def _demand(self, growth: float) -> tuple[int, int]:
+        """The rows and blocks of the busiest replica, if it had seats for all and its rows grew."""
         sizes, (rows, blocks) = self._sizes, self._busiest()
         calls, running = self._queue[: self._seats], len(self.seating.running)
         total = min(running + sum(len(call.waiting) for call in calls), self._seats)

@@ -275,8 +275,8 @@ def test_bad_options_are_refused(folder, options, message):
 
 def test_the_default_cache_follows_free_memory_only_when_that_is_short(folder, monkeypatch):
     def pages(free):
-        monkeypatch.setattr("specjax.decoding.sizes.total_bytes", lambda device: 4_000_000)
-        monkeypatch.setattr("specjax.decoding.sizes.free_bytes", lambda device: free)
+        monkeypatch.setattr("specjax.decoding.cache_memory.total_bytes", lambda device: 4_000_000)
+        monkeypatch.setattr("specjax.decoding.cache_memory.free_bytes", lambda device: free)
         return specjax.load(folder)._sizes.num_pages
 
     assert pages(700_000) < pages(1_500_000) == pages(2_100_000) == pages(4_000_000)

@@ -9,10 +9,10 @@ from unittest import mock
 
 import jax
 import pytest
-from benchmarks.gpu.shapes import SHAPES
 
 from benchmarks import step_report
 from benchmarks.absent_gpus import GPUS
+from benchmarks.gpu.shapes import SHAPES
 from benchmarks.step_report import Step
 from specjax.checkpoints import abstract_model
 from specjax.drafters.learned import DrafterConfig

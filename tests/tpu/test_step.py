@@ -7,11 +7,11 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from benchmarks.gpu.shapes import SHAPES
 from jax.experimental import topologies
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, use_abstract_mesh
 
+from benchmarks.gpu.shapes import SHAPES
 from benchmarks.step_report import Step, lower
 from specjax.decoding import programs
 from tests.tpu.jaxprs import kernels, scattered_shapes
