@@ -107,12 +107,15 @@ class Report:
     @property
     def collectives(self) -> list[Collective]:
         """One entry for each result."""
-        return [
-            Collective(kind, size := math.prod(map(int, re.findall(r"\d+", shape))), size * width)
-            for results, kind in re.findall(rf"= (.*?) ({_COLLECTIVES})(?:-start)?\(", self.hlo)
-            for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", results)
-            for width in [int(bits or 8) // 8]
-        ]
+        found = []
+        for types, kind, start in re.findall(rf"= (.*?) ({_COLLECTIVES})(-start)?\(", self.hlo):
+            arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types)
+            # A gather that has only started lists its operands before its results.
+            first = len(arrays) // 2 if start and kind == "all-gather" else 0
+            for bits, shape in arrays[first:]:
+                size = math.prod(map(int, re.findall(r"\d+", shape)))
+                found.append(Collective(kind, size, size * int(bits or 8) // 8))
+        return found
 
     @property
     def gathered_weight_bytes(self) -> int:
@@ -240,5 +243,6 @@ def _compile(
 
 
 def _holds_weights(argument: Any) -> bool:
-    """Token ids, lengths and settings are split by replica, and may match a result by chance."""
-    return argument.dtype.name not in ("int32", "uint32", "bool") and argument.size >= 1 << 12
+    """Text, settings and scales are split too, and may match some logits in size by chance."""
+    is_matrix = argument.ndim > 1 and argument.size >= 1 << 12
+    return is_matrix and argument.dtype.name not in ("int32", "uint32", "bool")

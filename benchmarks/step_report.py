@@ -51,23 +51,25 @@ class Step:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def with_layers(self, layers: int) -> "Step":
-        """The same with a shallower or deeper target, to which the drafters' taps move."""
-        old = self.config["num_hidden_layers"]
+        """The same with another depth, or the least that has a layer for each of the taps."""
+        old, given = self.config["num_hidden_layers"], self.drafter
+        members = [
+            _learned(x, self.config) for x in (given if isinstance(given, list) else [given])
+        ]
+        layers = max(layers, *(len(getattr(member, "taps", ())) - 1 for member in members))
 
         def resized(name: str, value: Any) -> Any:
             per_layer = isinstance(value, list) and len(value) == old and name != "eos_token_id"
             return (value * layers)[:layers] if per_layer else value
 
         def moved(drafter: Any) -> Any:
-            if isinstance(drafter, list):
-                return list(map(moved, drafter))
-            if isinstance(drafter := _learned(drafter, self.config), DrafterConfig):
-                return replace(drafter, taps=tuple(tap * layers // old for tap in drafter.taps))
-            return drafter
+            if not isinstance(drafter, DrafterConfig):
+                return drafter
+            return replace(drafter, taps=tuple(range(layers + 1))[-len(drafter.taps) :])
 
         config = {name: resized(name, value) for name, value in self.config.items()}
         config["num_hidden_layers"] = layers
-        return replace(self, config=config, drafter=moved(self.drafter))
+        return replace(self, config=config, drafter=given and list(map(moved, members)))
 
 
 def lower(mesh: Mesh, step: Step) -> jax.stages.Lowered:
@@ -108,9 +110,12 @@ def compile_step(step: Step, gpu: str, mesh_shape: Mapping[str, int] | None = No
 def summarize(step: Step, gpu: str, mesh_shape: Mapping[str, int] | None) -> dict[str, float]:
     """A layer's launches are what further layers add to those of a shallow copy."""
     layers = step.config["num_hidden_layers"]
-    others = 2 if layers > 3 else layers + 2
-    report = compile_step(step, gpu, mesh_shape)
-    other = compile_step(step.with_layers(others), gpu, mesh_shape)
+    shallow = step.with_layers(2)
+    other_step = (
+        shallow if shallow.config["num_hidden_layers"] < layers else step.with_layers(layers + 2)
+    )
+    others = other_step.config["num_hidden_layers"]
+    report, other = (compile_step(each, gpu, mesh_shape) for each in (step, other_step))
     return {
         "host_reads": report.host_reads,
         "launches_per_layer": round((report.launches - other.launches) / (layers - others), 1),

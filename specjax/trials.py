@@ -20,6 +20,8 @@ Trial = Callable[[bool], Any]
 """Gives arrays from the kernel if passed True, and from XLA otherwise."""
 
 _PASSED = ""
+# These may be gone in the next run, so neither they nor the programs that they shaped are kept.
+_PASSING_ERRORS = ("RESOURCE_EXHAUSTED", "CUDA_ERROR")
 _verdicts: dict[Hashable, str] = {}
 _lock = threading.Lock()
 
@@ -52,7 +54,9 @@ def _stored_verdict(about: Hashable, device: jax.Device, trial: Trial) -> str:
         return verdict
     with jax.default_device(device):
         verdict = _compare(trial)
-    if folder and key and "RESOURCE_EXHAUSTED" not in verdict:  # Memory may be free next time.
+    if any(error in verdict for error in _PASSING_ERRORS):
+        disk_cache.stop_saving()
+    elif folder and key:
         folder.put(key, verdict)
     return verdict
 

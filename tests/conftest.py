@@ -26,10 +26,11 @@ settings.load_profile("seeded")
 FOR_A_GPU = re.compile(
     r"tests/(sampling/|attention/test_(flash|cache)|decoding/test_(batching|exactness|golden|inter)"
     r"|drafters/test_(draft_model|lookup)|learned/test_(engine|golden)"
-    r"|models/test_golden|training/test_(objectives|optimizer))"
+    r"|models/test_(golden|grouped)|training/test_(objectives|optimizer))"
 )
 NOT_FOR_ONE = re.compile(
     "no branches|settings_compile|mesh|split_by_head|pallas_tpu|on_a_cpu|is_sorted|16k_tokens"
+    "|interpreter"
 )
 
 

@@ -1,5 +1,7 @@
 """A kernel that has never run on a kind of device is compared with XLA first."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,3 +79,15 @@ def test_experts_are_right_whatever_their_kernel_does(fault, monkeypatch, caplog
     found = jax.jit(lambda x: grouped_tiles.tiled_product(x, weight, np.array([9, 0])))(x)
     np.testing.assert_allclose(found, x @ weight[0].T, atol=1e-5)
     assert ("XLA replaces the grouped product kernel" in caplog.text) == (fault != 0)
+
+
+def test_an_error_that_may_pass_is_not_kept(monkeypatch, tmp_path):
+    def trial(by_kernel):
+        if by_kernel:
+            raise RuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        return np.ones(3)
+
+    monkeypatch.setattr(disk_cache, "_saving_stopped", threading.Event())
+    assert "out of memory" in trials.failure(trials.GROUPED, (), trial)
+    disk_cache.open_folder().put("a program", "compiled without the kernel")
+    assert not list(tmp_path.iterdir())

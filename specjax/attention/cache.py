@@ -1,6 +1,7 @@
 """One layer's keys and values in a pool of pages."""
 
 import importlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
@@ -79,7 +80,7 @@ class PagedCache:
         def objection(name: str) -> str | None:
             if name == "cpu":
                 return _cpu_objection(head_dim, dtype, mesh)
-            return None if name == "xla" else _kernel_objection(name, *sizes)
+            return None if name == "xla" else _kernel_objection(name, *sizes, mesh)
 
         name = backends.choose(implementation, ("cpu", backends.native_kernel()), objection)
         return _load_class(name).allocate(num_pages, *sizes, mesh)
@@ -200,11 +201,12 @@ def _load_class(name: str) -> type[PagedCache]:
 
 
 def _kernel_objection(
-    name: str, page_size: int, kv_heads: int, head_dim: int, dtype: jnp.dtype
+    name: str, page_size: int, kv_heads: int, head_dim: int, dtype: jnp.dtype, mesh: Mesh | None
 ) -> str | None:
     if page_size != PAGE_SIZE:
         return f"it takes pages of {PAGE_SIZE} slots, and found {page_size}"
-    sizes = page_size, kv_heads, head_dim, dtype
+    shards = math.prod(mesh.shape[axis] for axis in head_axes(mesh, kv_heads) or ()) if mesh else 1
+    sizes = page_size, kv_heads // shards, head_dim, dtype
     return backends.kernel_objection(name, dtype, head_dim) or trials.failure(
         trials.PAGED,
         (name, *sizes),

@@ -13,7 +13,7 @@ from specjax.trials import draw
 if TYPE_CHECKING:
     from specjax.attention.cache import PagedCache
 
-_GROUP, _PAGES = 4, 6
+_PAGES = 6
 _PROMPTS = (200, 61)  # The second row's tree will cross a page.
 _PARENTS = (0, 0, 0, 1, 2, 4)
 
@@ -21,7 +21,7 @@ _PARENTS = (0, 0, 0, 1, 2, 4)
 def exercise(
     kind: type["PagedCache"], page_size: int, kv_heads: int, head_dim: int, dtype: jnp.dtype
 ) -> list[jax.Array]:
-    """The attention of two prefills, of their trees, and of one more token after a rollback."""
+    """The attention of two prefills, of their trees, and of a token after a rollback and a fork."""
     table, nodes = jnp.arange(2 * _PAGES)[::-1].reshape(2, _PAGES), len(_PARENTS)
     ancestors = np.eye(nodes, dtype=bool)
     for node, parent in enumerate(_PARENTS):
@@ -29,11 +29,12 @@ def exercise(
     sees, path = jnp.tile(ancestors, (2, 1)), jnp.flatnonzero(ancestors[-1])
     lengths = jnp.array(_PROMPTS)
 
-    def projection(tokens: int) -> Projection:
+    def projection(tokens: int, group: int, has_norm: bool) -> Projection:
         turns = draw(0, np.float32, tokens, head_dim // 2)
         angles = Angles(*map(jnp.asarray, (np.cos(turns), np.sin(turns))))
-        query, key = (Rotation(angles, x, 1e-6, False) for x in draw(1, dtype, 2, head_dim))
-        joined = draw(tokens, dtype, tokens, 1, (_GROUP + 2) * kv_heads, head_dim)
+        scales = draw(1, dtype, 2, head_dim) if has_norm else (None, None)
+        query, key = (Rotation(angles, x, 1e-6, False) for x in scales)
+        joined = draw(tokens, dtype, tokens, 1, (group + 2) * kv_heads, head_dim)
         return Projection(jnp.asarray(joined), query, key, kv_heads)
 
     @jax.jit
@@ -48,8 +49,13 @@ def exercise(
         verified, cache = cache.write_and_attend(batch, trees)
         moves = (lengths[:, None] + offsets for offsets in (path, jnp.arange(len(path))))
         _, cache = kind.move_all([cache, cache], table, *moves)
-        # The window makes the moved slots count, which among hundreds they would not.
-        batch = RaggedBatch.causal(lengths * 0 + 1, lengths + len(path), table, 2, 1)
+        # The first row goes on alone, on a copy of its last page. The window makes the moved slots
+        # count, which among hundreds they would not.
+        entry = _PROMPTS[0] // page_size
+        cache = cache.copy_pages(table[:1, entry], table[1:, -1])
+        forked = table[:1].at[0, entry].set(table[1, -1])
+        batch = RaggedBatch.causal(jnp.ones(1, int), lengths[:1] + len(path), forked, 1)
         return [prefilled, verified, cache.write_and_attend(batch.windowed(nodes), last)[0]]
 
-    return run(*map(projection, (sum(_PROMPTS) + 3, 2 * nodes, 2)))
+    prompts = projection(sum(_PROMPTS) + 3, 4, False)
+    return run(prompts, projection(2 * nodes, 4, True), projection(1, 3, False))

@@ -15,7 +15,7 @@ from specjax import models
 from specjax.checkpoints.files import GENERATION_CONFIG, Checkpoint
 from specjax.checkpoints.layouts import SeparateTensors
 from specjax.checkpoints.tokenizer import Tokenizer
-from specjax.hardware import device_kind, predates_ampere
+from specjax.hardware import predates_ampere
 from specjax.linear.weights import check_quantize
 from specjax.models import Decoder, ModelConfig, ModelInfo, Placement
 from specjax.models.decoder import EMBEDDING, HEAD
@@ -164,10 +164,8 @@ def _placement(
     check_quantize(quantize)
     mesh = auto_mesh(mesh)
     chosen = parse_dtype(stored, f"the dtype of {name}") if dtype is None else parse_dtype(dtype)
-    if chosen == jnp.bfloat16 and predates_ampere(mesh):
-        if dtype is None:
-            return Placement(np.dtype("float16"), quantize, mesh)
-        LOG.warning("A %s has no bfloat16; dtype='float16' is much faster.", device_kind(mesh))
+    if dtype is None and chosen == jnp.bfloat16 and predates_ampere(mesh):
+        chosen = np.dtype("float16")
     return Placement(chosen, quantize, mesh)
 
 

@@ -7,6 +7,7 @@ fastest program, with plain decoding among them.
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from operator import le
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from specjax.sampling import SamplingNeeds
 OPTIMISM = 2.0  # The tokens that a program may lose before it is rested.
 RUNNING_MEMORY, RESTING_MEMORY = 64, 512  # In steps.
 HOPELESS_PRICE = 0.75  # Where even the first draft costs this many tokens, none is tried.
-HEADROOM = 2  # Of the blocks of a program that rows rely on until a better one is compiled.
+HEADROOM = 2  # Of a stand-in's blocks and width, where attention's work is static.
 
 TIMED_TOKENS = (1, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _SWEEPS = 3
@@ -36,13 +37,15 @@ class Load(NamedTuple):
     blocks: int = 0
 
 
-class Room(NamedTuple):
-    """The programs with which rows can run to their ends, while they stay within their blocks."""
+class Extent(NamedTuple):
+    """What a program must have room for on the busiest replica, by the names of `StepShape`."""
 
-    shapes: list[StepShape]
+    rows: int
+    blocks: int
+    width: int
 
-    def holds(self, rows: int, blocks: int) -> bool:
-        return any(shape.rows >= rows and shape.blocks >= blocks for shape in self.shapes)
+    def fits(self, shapes: Iterable[StepShape]) -> bool:
+        return any(all(map(le, self, (s.rows, s.blocks, s.width))) for s in shapes)
 
 
 class CostCurve:
@@ -110,9 +113,9 @@ class Budget:
         self._arms = {key: arm for key, arm in self._arms.items() if not key[-1]}
 
     def first_shape(self, load: Load) -> StepShape:
-        """A prefill step for texts of any length, within its blocks. It stands in for any other."""
+        """A prefill step that stands in for every other program until rows outgrow its blocks."""
         roomy = self._prefill_shape(load._replace(blocks=HEADROOM * load.blocks))
-        shape = replace(roomy, width=self._sizes.max_length)
+        shape = replace(roomy, width=self._sizes.lasting_width(HEADROOM * load.longest))
         return replace(shape, drafts=0, total_drafts=0) if self.adapts else shape
 
     def best_prefill(self, load: Load) -> StepShape:
@@ -123,8 +126,9 @@ class Budget:
         most, width = self._sizes.max_drafts, self._sizes.max_length
         return StepShape("propose", 1, 1, width, SamplingNeeds(), self._line_ups[0], most, most)
 
-    def room(self, ready: Iterable[StepShape], needs: SamplingNeeds) -> Room:
-        return Room(list(self._usable(ready, Load(0, 0, 1, self._sizes.max_length, needs))))
+    def stand_ins(self, ready: Iterable[StepShape], needs: SamplingNeeds) -> list[StepShape]:
+        """The programs that can take any step of rows with these needs, within their extent."""
+        return list(self._usable(ready, Load(0, 0, 1, 0, needs)))
 
     def wishes(self, load: Load, limit: int) -> tuple[list[StepShape], list[StepShape]]:
         """The decode steps for this load, and for what it may become by the length `limit`."""

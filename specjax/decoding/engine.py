@@ -157,10 +157,16 @@ class Engine:
 
         `weights` is a model, or pairs of checkpoint name and array: all or some, in any sharding.
         """
-        if self._scheduler.run(lambda: lacks_room_for_a_copy(self.model)):
-            self.release_cache()  # Its prefixes are of no further use anyway.
+
+        def update() -> None:
+            if lacks_room_for_a_copy(self.model):
+                self._release_if_idle()
+                if self._plain is not None:
+                    self._plain._scheduler.run(self._plain._release_if_idle)
+            self._set_model(replace_weights(self.model, weights))
+
         # On the engine's thread, since work that spans devices must be started in one order.
-        self._scheduler.run(lambda: self._set_model(replace_weights(self.model, weights)))
+        self._scheduler.run(update)
 
     def reset(self) -> None:
         """Forgets what the drafters have learned, and every cached prefix.
@@ -187,6 +193,11 @@ class Engine:
         if self._plain is None and self._drafter is not None:
             self._scheduler.run(make)
         return self._plain or self
+
+    def _release_if_idle(self) -> None:
+        """New weights can use none of the cached prefixes, but running rows would come back."""
+        if not self._scheduler.has_work():
+            self._scheduler.release(keep_learned=True)
 
     def _set_model(self, model: Decoder) -> None:
         runner = self._scheduler.runner

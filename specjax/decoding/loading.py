@@ -11,9 +11,11 @@ from specjax.checkpoints.loading import parse_dtype
 from specjax.decoding.engine import Engine
 from specjax.decoding.sizes import EngineSettings
 from specjax.drafters import DrafterOptions, as_proposer
+from specjax.hardware import predates_ampere
 from specjax.models import Decoder
 from specjax.models.sharding import auto_mesh
 from specjax.models.weights import Progress
+from specjax.report import LOG
 from specjax.sampling import Rule
 
 
@@ -69,6 +71,8 @@ def load(
             random_weights=random_weights,
             progress=progress,
         )
+    if dtype is not None and model.dtype.name == "bfloat16" and predates_ampere(model.mesh):
+        LOG.warning("This GPU has no bfloat16; dtype='float16' is much faster.")
     if proposer is not None:
         options = DrafterOptions(
             random_weights=random_weights,

@@ -74,6 +74,7 @@ class Runner:
         _, count, block = groups[0].tokens.shape
         for replica, seat, tokens, rest in arrivals:
             for start in range(0, len(tokens), block):
+                start = min(start, self.programs.sizes.max_length - block)
                 group, index = divmod(entries[replica], count)
                 entries[replica] += 1
                 if group == len(groups):

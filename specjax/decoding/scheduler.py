@@ -13,7 +13,7 @@ from itertools import chain, islice
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
-from specjax.decoding.budget import Budget, Load, Room
+from specjax.decoding.budget import Budget, Extent, Load
 from specjax.decoding.calls import Call
 from specjax.decoding.precompiler import Precompiler
 from specjax.decoding.programs import ADMIT, START, Key
@@ -134,20 +134,19 @@ class Scheduler(Worker):
         self._land()
         for request in reversed(list(filter(chosen, self.running))):
             self._unseat(request)
-            request.compile_seconds -= self._precompiler.clock
             if not request.call.waiting:
                 bisect.insort_left(self._queue, request.call, key=_VERSION)
             request.call.waiting.appendleft(request)
 
     def _seat_waiting(self) -> bool:
         """Returns whether to try again at once. A batch has one version of the weights."""
-        calls = list(islice((call for call in self._queue if not call.paused), self._seats))
+        calls = self._next_calls()
         calls = [call for call in calls if call.version == calls[0].version]
         failed = self._precompiler.require(self._programs_for(calls))
         if failed and (stuck := [call for call in calls if not self._can_start(call)]):
             self._fail_waiting(stuck, [self._programs.failed.pop(key) for key in failed][-1])
             return True
-        if failed and self._calls and not self._room(self._calls).holds(*self._busiest()):
+        if failed and self._calls and not self.seating.extent().fits(self._stand_ins(self._calls)):
             raise [self._programs.failed.pop(key) for key in failed][-1]
         if not calls:
             return False
@@ -165,17 +164,16 @@ class Scheduler(Worker):
             return True
         return False
 
-    def _room(self, calls: Collection[Call]) -> Room:
+    def _next_calls(self) -> list[Call]:
+        return list(islice((call for call in self._queue if not call.paused), self._seats))
+
+    def _stand_ins(self, calls: Collection[Call]) -> list[StepShape]:
         if not all(key in self._programs.ready for key in self._side_programs(calls)):
-            return Room([])
-        return self.budget.room(self._programs.steps, _needs(calls))
+            return []
+        return self.budget.stand_ins(self._programs.steps, _needs(calls))
 
     def _can_start(self, call: Call) -> bool:
-        return self._room([call]).holds(1, self.seating.blocks_needed(call.waiting[0]))
-
-    def _busiest(self) -> tuple[int, int]:
-        """The most rows, and the most blocks, that any replica has."""
-        return int(self.seating.rows.max()), int(self.seating.blocks.max())
+        return self.seating.extent_with(call.waiting[0], None).fits(self._stand_ins([call]))
 
     def _side_programs(self, calls: Iterable[Call]) -> list[Key]:
         return [START, ADMIT, *(self.budget.propose_shape() for call in calls if call.proposes)]
@@ -185,34 +183,34 @@ class Scheduler(Worker):
         if not calls and not (self._calls and self._sizes.counts_blocks):
             return []
         keys, needs = self._side_programs(calls), _needs([*calls, *self._calls])
-        rows, blocks = self._demand(_GROWTH)
-        rows = self._sizes.row_bucket(rows)
-        if not self.budget.room(self._programs.steps, needs).holds(rows, blocks):
-            unread = sum(len(r.tokens) for call in calls for r in islice(call.waiting, rows))
-            keys.append(self.budget.first_shape(Load(rows, 0, unread, 0, needs, blocks)))
+        rows, blocks, longest = self._demand(_GROWTH)
+        extent = Extent(self._sizes.row_bucket(rows), blocks, self._sizes.lasting_width(longest))
+        if not extent.fits(self.budget.stand_ins(self._programs.steps, needs)):
+            unread = sum(len(r.tokens) for call in calls for r in islice(call.waiting, extent.rows))
+            keys.append(self.budget.first_shape(Load(rows, 0, unread, longest, needs, blocks)))
         return keys
 
     def _seat(self, call: Call, arrivals: list[Arrival]) -> bool:
         """Seats what it can of a call. Returns False if there is no room for any other."""
-        room, seating = self._room([call, *self._calls]), self.seating
-        if not room.holds(*self._busiest()):
+        stand_ins, seating = self._stand_ins([call, *self._calls]), self.seating
+        if not (extent := seating.extent()).fits(stand_ins):
             return True
         for request in list(islice(call.waiting, 4 * self._seats)):
             replica = int(seating.rows.argmin())
-            rows = seating.rows[replica] + 1
+            is_full = seating.rows[replica] == self._sizes.rows
             # No more than the next step can read, so that later ones find their prefixes cached.
-            if rows > self._sizes.rows or seating.unread[replica] >= self.budget.chunk:
+            if is_full or seating.unread[replica] >= self.budget.chunk:
                 return False
-            blocks = seating.blocks[replica] + seating.blocks_needed(request)
-            if not room.holds(*map(max, self._busiest(), (rows, blocks))):
+            larger = Extent(*map(max, extent, seating.extent_with(request, replica)))
+            if not larger.fits(stand_ins):
                 break
             if request.prompt_key in seating.new_prompts:
                 continue
             if (arrival := seating.admit(request, replica)) is None:
                 return False
+            extent = larger
             arrivals.append(arrival)
             self.runner.set_settings(replica, request.seat, request.sampling)
-            request.compile_seconds += self._precompiler.clock
             request.charged_until = self._step_clock
             call.running.add(request)
             self._calls.add(call)
@@ -225,12 +223,13 @@ class Scheduler(Worker):
         if not (running := self.running):
             return None
         calls, weights, budget = self._calls, running[0].call.weights, self.budget
-        seating, (rows, blocks) = self.seating, self._busiest()
+        seating = self.seating
+        rows, blocks = int(seating.rows.max()), int(seating.blocks.max())
         load = Load(
             rows=rows,
             decoding=int((seating.rows - seating.reading).max()),
             unread=int(seating.unread.max()),
-            longest=max([len(request.tokens) for request in running]),
+            longest=seating.longest,
             needs=_needs(calls),
             blocks=blocks,
         )
@@ -241,6 +240,7 @@ class Scheduler(Worker):
                 return None
         shape = budget.propose_shape() if proposing else budget.choose(self._programs.steps, load)
         if shape is None:
+            self._precompiler.note_activity(False)
             return None
         inputs = self._programs.blank_rows(shape)
         inputs.prices[:] = budget.prices(shape, load)
@@ -255,7 +255,7 @@ class Scheduler(Worker):
         is_typical &= budget.adapts and shape.kind == "decode"
         self._last_shape = shape
         if not proposing:
-            rows, blocks = self._demand(1) if load.unread else (rows, blocks)
+            rows, blocks, _ = self._demand(1) if load.unread else (rows, blocks, 0)
             expected = load._replace(rows=rows, blocks=blocks)
             self._precompiler.expect(expected, max(call.limit for call in calls), weights)
         has_logprobs = "logprobs" in load.needs.stages
@@ -287,6 +287,7 @@ class Scheduler(Worker):
 
     def _finish(self, request: Request) -> None:
         self._unseat(request)
+        request.compile_seconds += self._precompiler.clock
         request.done = True
         request.call.report(request)
 
@@ -305,21 +306,22 @@ class Scheduler(Worker):
                 request.error, request.done = error, True
                 call.report(request)
 
-    def _demand(self, growth: float) -> tuple[int, int]:
-        """The rows and blocks of the busiest replica, if it had seats for all and its rows grew."""
-        sizes, (rows, blocks) = self._sizes, self._busiest()
-        calls, running = self._queue[: self._seats], len(self.seating.running)
+    def _demand(self, growth: float) -> tuple[int, int, int]:
+        """The busiest replica's rows, blocks and longest text, with seats for all, after growth."""
+        sizes, seating, calls = self._sizes, self.seating, self._next_calls()
+        running = len(seating.running)
         total = min(running + sum(len(call.waiting) for call in calls), self._seats)
-        if sizes.counts_blocks:
-            waiting = islice(
-                chain.from_iterable(c.waiting for c in calls if not c.paused), total - running
-            )
-            each = list(map(self.seating.blocks_needed, waiting))
-            more = max([sum(each) // sizes.replicas, *each])
-            whole_pool = sizes.blocks_for(sizes.num_pages) + sizes.rows
-            blocks = max(int(growth * blocks), min(blocks + more, whole_pool))
-        rows = max(-(-total // sizes.replicas), rows)
-        return rows, min(blocks, sizes.block_bucket(sizes.row_bucket(rows), blocks))
+        rows = max(-(-total // sizes.replicas), int(seating.rows.max()))
+        if not sizes.counts_blocks:
+            return rows, 0, 0
+        queued = chain.from_iterable(call.waiting for call in calls)
+        waiting, blocks = list(islice(queued, total - running)), int(seating.blocks.max())
+        each = list(map(seating.blocks_needed, waiting))
+        more = max([sum(each) // sizes.replicas, *each])
+        whole_pool = sizes.blocks_for(sizes.num_pages) + sizes.rows
+        blocks = max(int(growth * blocks), min(blocks + more, whole_pool))
+        longest = max([int(growth * seating.longest), *(len(r.tokens) for r in waiting)])
+        return rows, min(blocks, sizes.block_bucket(sizes.row_bucket(rows), blocks)), longest
 
 
 def _needs(calls: Iterable[Call]) -> SamplingNeeds:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from specjax.attention.page_pool import PagePool
+from specjax.decoding.budget import Extent
 from specjax.decoding.request import Request
 from specjax.decoding.runner import Arrival
 from specjax.decoding.sizes import Sizes
@@ -41,6 +42,20 @@ class Seating:
         self._free_seats = [list(range(sizes.rows)) for _ in replicas]
         shape = sizes.replicas, sizes.rows, sizes.pages_for(sizes.max_length)
         self._page_table = np.zeros(shape, np.int32)
+
+    @property
+    def longest(self) -> int:
+        return max([len(request.tokens) for request in self.running], default=0)
+
+    def extent(self) -> Extent:
+        width = self._sizes.lasting_width(self.longest)
+        return Extent(int(self.rows.max()), int(self.blocks.max()), width)
+
+    def extent_with(self, request: Request, replica: int | None) -> Extent:
+        """Of a replica once it has this request too, or of the request alone."""
+        rows, blocks = (0, 0) if replica is None else (self.rows[replica], self.blocks[replica])
+        width = self._sizes.lasting_width(len(request.tokens))
+        return Extent(int(rows) + 1, int(blocks) + self.blocks_needed(request), width)
 
     def blocks_needed(self, request: Request) -> int:
         return self._sizes.blocks_for(self._pages_needed(request))

@@ -13,7 +13,7 @@ from specjax.decoding.cache_memory import default_cache_bytes
 from specjax.drafters import Members, Mixture, StateSizes
 from specjax.hardware import branches_are_free, hardware
 from specjax.models import Decoder, count_bytes
-from specjax.models.replicas import count_replicas
+from specjax.models.replicas import agree, count_replicas
 from specjax.sampling import Rule, SamplingNeeds
 
 _SHORTEST_HISTORY = 2048
@@ -77,6 +77,10 @@ class Sizes(StateSizes):
         length += 2 * (self.max_drafts + 1)
         width = _SHORTEST_HISTORY * _power_of_four(-(-length // _SHORTEST_HISTORY))
         return min(width, self.max_length)
+
+    def lasting_width(self, length: int) -> int:
+        """The width that a text must be sure of: any, unless attention would pay for all of it."""
+        return self.width_bucket(length) if self.counts_blocks else self.max_length
 
     def block_bucket(self, rows: int, blocks: int) -> int:
         if not self.counts_blocks:
@@ -157,6 +161,8 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
             f"One request needs {pages * page_bytes * replicas:,} bytes of cache, but {source} "
             f"{budget:,}. Raise cache_bytes or lower max_length."
         )
+    if agree(model.mesh, int("xla" in back_ends)) != ("xla" in back_ends):
+        raise RuntimeError("The hosts' attention kernels differ; pass attention='xla' on all.")
     lookahead = drafter.lookahead if drafter else 1
     limits = max_length, most, scratch, lookahead
     kinds = on_cpu, branches, "xla" in back_ends and not branches

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
@@ -102,12 +103,16 @@ def admit(drafter: Mixture | None, state: State, new: Arrivals) -> State:
         is_leaf=is_paged,
     )
     taken, old = put(jnp.zeros_like(state.ended), jnp.bool_(True)), state.history
-    places = new.seats[:, None], new.starts[:, None] + jnp.arange(new.tokens.shape[1])
+    # Whole blocks, since a TPU scatters single elements slowly.
+    places, blocks = (
+        jnp.column_stack([new.seats, new.starts]),
+        lax.ScatterDimensionNumbers((1,), (0,), (0, 1)),
+    )
     return State(
         cache=cache,
         drafter=drafter.reset_rows(drafter_state, taken) if drafter else (),
         history=TokenHistory(
-            old.tokens.at[places].set(new.tokens, mode="drop"),
+            lax.scatter(old.tokens, places, new.tokens, blocks, mode="drop"),
             put(old.lengths, new.lengths),
             put(old.prompt_lengths, new.prompt_lengths),
         ),

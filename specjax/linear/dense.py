@@ -57,10 +57,11 @@ def product(
 
 
 def needs_integers(x: Array, weight: Array) -> bool:
-    """Whether XLA would widen this weight in memory. Only decoding runs in float16."""
+    """Whether XLA would widen this weight in memory."""
     return weight.dtype == jnp.int8 and x.dtype == jnp.float16 and predates_ampere()
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def integer_product(spec: str, x: Array, codes: Int8[Array, "..."]) -> Array:
     """An `einsum` over `x`'s last axis that leaves `codes` as they are, in float32.
 
@@ -77,6 +78,12 @@ def integer_product(spec: str, x: Array, codes: Int8[Array, "..."]) -> Array:
         "d" + spec.replace("->", "->d"), stacked, codes, preferred_element_type=jnp.int32
     )
     return unit * sum(sums[place] * float(_BASE) ** -place for place in range(_DIGITS))
+
+
+@integer_product.defjvp
+def _tangent_without_rounding(spec: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    operands = tangents[0].astype(jnp.float32), primals[1].astype(jnp.float32)
+    return integer_product(spec, *primals), jnp.einsum(spec, *operands)
 
 
 def _contract(x: Array, weight: Array, dtype: DTypeLike, *, may_widen: bool) -> Array:

@@ -53,6 +53,9 @@ def create_mesh(sizes: Mapping[str, int] | None) -> Mesh | None:
     """A mesh from axis sizes. Without any, several hosts share the rows and one host has none."""
     available = jax.devices(default_device().platform)
     devices = len(available)
+    if jax.process_count() == 1:
+        first = available.index(default_device())
+        available = available[first:] + available[:first]
     if not sizes:
         return create_mesh({"data": -1}) if jax.process_count() > 1 else None
     known = math.prod(size for size in sizes.values() if size > 0)

@@ -14,6 +14,7 @@ import re
 import secrets
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -36,6 +37,7 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "numpy")
 # Packages whose code the key covers, by its text or by a version.
 _KNOWN_CODE = {"specjax", "ml_dtypes", *_LIBRARIES, *sys.stdlib_module_names}
 _KERNELS = "specjax.cpu.launch"
+_saving_stopped = threading.Event()
 
 
 class Folder:
@@ -55,6 +57,8 @@ class Folder:
 
     def put(self, key: str, value: Any) -> None:
         """Then deletes the files used least recently. A full or read-only disk is no error."""
+        if _saving_stopped.is_set():
+            return
         payload = pickle.dumps(value)
         with suppress(OSError):
             self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -100,6 +104,11 @@ class Folder:
         with suppress(jax.errors.JaxRuntimeError, NotImplementedError, ValueError):
             self.put(key, (kernels, *serialize_executable.serialize(compiled)))
         return compiled
+
+
+def stop_saving() -> None:
+    """For the rest of this process."""
+    _saving_stopped.set()
 
 
 def open_folder() -> Folder | None:

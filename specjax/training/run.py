@@ -14,7 +14,6 @@ from specjax.checkpoints import Checkpoint, load_model
 from specjax.decoding import load
 from specjax.drafters import load_drafter
 from specjax.drafters.learned import DraftNetwork, save_network, serve_command
-from specjax.hardware import predates_ampere
 from specjax.models import Decoder
 from specjax.models.replicas import count_replicas
 from specjax.models.sharding import (
@@ -143,9 +142,8 @@ def _identity(
 def _load_target(config: TrainConfig, mesh: Mesh | None) -> Decoder:
     checkpoint = Checkpoint(config.target)
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    # Gradients underflow in float16, which decoding would take on a GPU without bfloat16.
-    wider = "float32" if predates_ampere(mesh) else "bfloat16"
-    dtype = config.dtype or (wider if stored == "float16" or wider == "float32" else None)
+    # Gradients underflow in float16, which is also what a T4 would load for bfloat16.
+    dtype = config.dtype or ("bfloat16" if stored in ("float16", "bfloat16") else None)
     return load_model(checkpoint, dtype=dtype, mesh=mesh)
 
 

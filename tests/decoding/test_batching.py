@@ -132,7 +132,8 @@ def test_long_lists_of_biases_stops_and_alternatives_join_other_rows(tight, alon
 
 
 @pytest.fixture
-def compilations():
+def compilations(adaptive):
+    adaptive.reset()  # It may still be compiling in the background.
     events = []
 
     def listen(event, seconds, **_):

@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+import time
 from dataclasses import replace
 
 import jax
@@ -62,8 +63,9 @@ def test_idle_devices_are_mentioned_once_and_only_without_a_mesh(caplog):
 @pytest.mark.parametrize(("asked", "used"), [(None, "float16"), ("bfloat16", "bfloat16")])
 def test_a_t4_gets_float16_unless_asked_otherwise(asked, used, tmp_path, monkeypatch, caplog):
     (tmp_path / "config.json").write_text(json.dumps(config_of(CASE, dtype="bfloat16")))
-    monkeypatch.setattr("specjax.checkpoints.loading.predates_ampere", lambda mesh: True)
-    assert specjax.load_model(tmp_path, dtype=asked, random_weights=True).dtype == used
+    for package in ("checkpoints", "decoding"):
+        monkeypatch.setattr(f"specjax.{package}.loading.predates_ampere", lambda mesh: True)
+    assert specjax.load(tmp_path, dtype=asked, random_weights=True).model.dtype == used
     assert ("has no bfloat16" in caplog.text) == bool(asked)
 
 
@@ -110,12 +112,12 @@ class TestAtAnH100sSizes:
     def test_new_weights_take_the_caches_place_when_memory_is_short(self):
         engine = specjax.load(self.model, cache_bytes=40 * 10**9)
         released = []
-        engine.release_cache = lambda: released.append(True)
+        engine._scheduler.release = lambda keep_learned: released.append(keep_learned)
         engine.update_weights({})
         assert not released
         self.allocate(engine)
         engine.update_weights({})
-        assert released
+        assert released == [True]
 
 
 def test_steps_of_static_attention_follow_the_live_length(monkeypatch):
@@ -137,6 +139,19 @@ def test_steps_of_static_attention_follow_the_live_length(monkeypatch):
         assert_same(engine.generate(prompts, max_new_tokens=count, **greedy), answers)
     assert blocks[0] == {4, 8} and 8 in blocks[1] and blocks[2] == {4}
     assert_all_pages_free(engine)
+
+
+def test_a_long_prompt_behind_a_paused_call_gets_its_program(monkeypatch):
+    monkeypatch.setattr(hardware, "BRANCHING_HARDWARE", ())
+    engine = specjax.load(TARGETS / "qwen3", None, max_length=2400, attention="xla", batch_size=1)
+    options = {"temperature": 0, "max_new_tokens": 900, "ignore_eos": True}
+    paused = engine.completions([[1]] * 3000, **options | {"max_new_tokens": 2})
+    next(paused)
+    [call] = engine._scheduler._queue
+    while not call.paused:
+        time.sleep(0.05)
+    [answer] = engine.submit(TEXT[:2300], **options).result(timeout=120)
+    assert len(answer.token_ids) == 100 and call.waiting
 
 
 def test_mtp_modules_with_experts_draft_alike_on_a_mesh():

@@ -70,6 +70,8 @@ def test_before_ampere_int8_weights_meet_int8_digits(grouped, monkeypatch):
         )
     )
     np.testing.assert_allclose(product(x), np.einsum("rk,rnk->rn", x, matrices), atol=1e-3)
+    gradient = jax.grad(lambda x: product(x).sum())(x)
+    np.testing.assert_allclose(gradient, matrices.sum(axis=1), atol=1e-2)
     assert (
         "xi8>) -> tensor<"
         in product.lower(x).as_text().partition("dot_general")[2].partition("\n")[0]
@@ -81,11 +83,11 @@ def test_few_routes_need_no_sort_on_a_gpu(int8, monkeypatch):
     (x, gate_up, _), _ = problem([1] * 16, 16, 12, 8, np.float32, int8)
     (_, down, _), _ = problem([1] * 16, 16, 8, 6, np.float32, int8)
     operands = x[:2], np.array([[9, 2], [2, -1]]), gate_up, down
-    expected = routed_mlp(*operands)
+    expected = jax.jit(lambda *x: routed_mlp(*x))(*operands)
     monkeypatch.setattr("specjax.hardware.BRANCHING_HARDWARE", ())
     found = jax.jit(routed_mlp)(*operands)
     np.testing.assert_allclose(found.reshape(4, -1)[:3], expected.reshape(4, -1)[:3], atol=1e-5)
-    assert "sort" not in jax.jit(routed_mlp).lower(*operands).as_text()
+    assert "stablehlo.sort" not in jax.jit(routed_mlp).lower(*operands).as_text()
 
 
 def test_gradient_reaches_the_rows():
@@ -93,6 +95,13 @@ def test_gradient_reaches_the_rows():
     grad = jax.jit(jax.grad(lambda x: grouped_tiles.tiled_product(x, weight, sizes).sum()))(x)
     np.testing.assert_allclose(grad[:5], weight.sum(axis=1)[[0, 0, 1, 1, 1]], atol=1e-5)
     assert not grad[5].any()
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_this_devices_kernel_at_an_experts_size(int8, caplog):
+    operands, expected = problem([70, 0, 3, 1], 80, 1536, 2048, jnp.bfloat16, int8)
+    np.testing.assert_allclose(jax.jit(grouped_tiles.tiled_product)(*operands), expected, atol=2e-2)
+    assert "XLA replaces" not in caplog.text
 
 
 @needs_mosaic

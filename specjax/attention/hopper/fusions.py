@@ -1,6 +1,7 @@
 """The kernels around paged attention on Hopper, each in place of several of XLA's.
 
-They load and store straight between global memory and registers, with no barrier to wait on.
+They load and store straight between global memory and registers. Pallas puts a barrier around each
+store, which keeps a block's moves in order.
 """
 
 from collections.abc import Sequence
