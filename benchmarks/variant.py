@@ -5,6 +5,7 @@ python -m benchmarks.variant CHANGE[+CHANGE] MODULE [ARGUMENT ...]
 
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -12,15 +13,25 @@ import jax
 # Nothing else of specjax may be imported yet, since its modules copy these names.
 import specjax.hardware as hardware
 
-# XLA's own choice of what a graph captures, which includes branches and moving slices.
-DEFAULT_GRAPHS = {"xla_gpu_graph_min_graph_size": 1, "xla_disable_hlo_passes": "rematerialization"}
+
+def with_options(**changes: object) -> dict[str, Callable[..., dict]]:
+    """Changes the step's compiler options. None leaves one to XLA."""
+    before = hardware.compiler_options
+
+    def options(**about: object) -> dict:
+        return {k: v for k, v in (before(**about) | changes).items() if v is not None}
+
+    return {"compiler_options": options}
+
+
 CHANGES = {
     "no-mosaic": lambda: {"HAS_MOSAIC_GPU": False},
-    "default-graphs": lambda: {"compiler_options": DEFAULT_GRAPHS.copy},
+    # XLA's own choice of what a graph captures includes branches and moving slices.
+    "default-graphs": lambda: with_options(
+        xla_gpu_enable_command_buffer=None, xla_disable_hlo_passes="rematerialization"
+    ),
     "branches": lambda: {"BRANCHING_HARDWARE": ("cpu", "hopper", "gpu")},
-    "no-pdl": lambda: {
-        "compiler_options": (hardware.compiler_options() | {"xla_gpu_enable_pdl": False}).copy
-    },
+    "no-pdl": lambda: with_options(xla_gpu_enable_pdl=False),
 }
 
 
