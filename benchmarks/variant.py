@@ -31,6 +31,7 @@ CHANGES = {
         xla_gpu_enable_command_buffer=None, xla_disable_hlo_passes="rematerialization"
     ),
     "branches": lambda: {"BRANCHING_HARDWARE": ("cpu", "hopper", "gpu")},
+    "triton": lambda: with_options(xla_gpu_enable_triton_gemm=None),
     "no-pdl": lambda: with_options(xla_gpu_enable_pdl=False),
 }
 

@@ -47,6 +47,11 @@ def pytest_configure(config):
     jax.config.update("jax_disable_most_optimizations", not on_gpu)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The examples need IPython, which a GPU's environment may lack."""
+    return (config.getoption("--gpu") and collection_path.name == "test_examples.py") or None
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
         items[:] = [

@@ -103,8 +103,7 @@ def all_parts(args: argparse.Namespace) -> list[Part]:
     random_8b = f"--model {llama} --random-weights"
     # With HumanEval, there are 256 different prompts that are this short.
     real_135m = f"{quote(spec_bench)} {quote(humaneval)} {real} --longest 256"
-    # The examples are not for a GPU, and collecting them needs IPython.
-    ignored = " ".join(f"--ignore tests/{name}" for name in (*TEST_FOLDERS, "test_examples.py"))
+    ignored = " ".join(f"--ignore tests/{name}" for name in TEST_FOLDERS)
     first_tests, *other_tests = (tests(name, f"tests/{name}") for name in TEST_FOLDERS)
     return [
         first_tests,
@@ -116,6 +115,12 @@ def all_parts(args: argparse.Namespace) -> list[Part]:
             toy=short,
         ),
         paths("dense", llama, "32"),
+        Part(
+            "steps-triton",
+            "The same steps with XLA's choice of products, in place of cuBLAS alone",
+            [f"benchmarks.variant triton benchmarks.step_cost {llama} --sampling greedy"],
+            toy=f"{short} --nodes 4 --bandwidth 50",
+        ),
         train("train", "An EAGLE-3 for SmolLM2-135M-Instruct", resumes=True),
         train("train-rest", "What is left of that training", resumes=False),
         *end_to_end(1),

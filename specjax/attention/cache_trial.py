@@ -26,7 +26,7 @@ def exercise(
     ancestors = np.eye(nodes, dtype=bool)
     for node, parent in enumerate(_PARENTS):
         ancestors[node] |= ancestors[parent]
-    sees, path = jnp.tile(ancestors, (2, 1)), jnp.flatnonzero(ancestors[-1])
+    sees, path = jnp.tile(ancestors, (2, 1)), np.flatnonzero(ancestors[-1])
     lengths = jnp.array(_PROMPTS)
 
     def projection(tokens: int, group: int, has_norm: bool) -> Projection:

@@ -100,7 +100,7 @@ class Folder:
                     binary, inputs, outputs, devices[0].client, devices
                 )
         compiled = (lowered or lower(name)).compile()
-        kernels = sys.modules[_KERNELS].loaded_kernels() if _KERNELS in sys.modules else []
+        kernels = import_module(_KERNELS).loaded_kernels() if _KERNELS in sys.modules else []
         with suppress(jax.errors.JaxRuntimeError, NotImplementedError, ValueError):
             self.put(key, (kernels, *serialize_executable.serialize(compiled)))
         return compiled

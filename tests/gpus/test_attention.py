@@ -1,14 +1,19 @@
 """The attention kernels under the H100 compiler."""
 
 import jax
+import jax.numpy as jnp
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from specjax.attention import FlashAttentionConfig
+from specjax.attention import FlashAttentionConfig, flash
+from specjax.attention.cache_trial import exercise
+from specjax.linear import grouped_tiles
 from tests.attention.flash_cases import training_step
 from tests.attention.paged_cases import cache_step
-from tests.gpus.harness import compile_for_h100
+from tests.gpus.harness import compile_for_h100, slow
+
+BFLOAT16 = jnp.dtype("bfloat16")
 
 
 def training(mesh, *args):
@@ -57,3 +62,35 @@ def test_the_cache_is_read_in_place_without_spills(rows, tokens, head_dim, gpus)
     check_kernels(report, 1)
     assert report.temporary_bytes < report.aliased_bytes / 16
     assert "all-gather" not in report.hlo
+
+
+def first_use(mesh, kernel, *setup):
+    from specjax.attention.hopper.paged import HopperCache
+    from specjax.linear import grouped_hopper
+
+    native = grouped_hopper.product, grouped_hopper.TILE
+    trials = {
+        "cache": lambda: exercise(HopperCache, 64, *setup),
+        "flash": lambda: flash._trial("pallas_gpu", *setup, True),
+        "experts": lambda: grouped_tiles._trial(native, setup, True),
+    }
+    return lambda x: (x, trials[kernel]()), (jax.ShapeDtypeStruct((), "int32"),)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        ("cache", 3, 64, BFLOAT16),
+        slow(("cache", 8, 128, jnp.dtype("float16"))),
+        slow(("cache", 1, 64, BFLOAT16)),
+        slow(("cache", 1, 192, BFLOAT16)),
+        slow(("cache", 2, 256, BFLOAT16)),
+        slow(("cache", 2, 96, BFLOAT16)),
+        slow(("flash", 128, BFLOAT16)),
+        ("experts", BFLOAT16, True, 1536, 2048),
+    ],
+    ids=str,
+)
+def test_the_first_comparison_with_xla_compiles(setup):
+    """If it did not, it would turn a sound kernel off."""
+    assert compile_for_h100(first_use, *setup).registers
