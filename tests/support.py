@@ -5,10 +5,14 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
+from specjax.hardware import HAS_MOSAIC_GPU
+
 ROOT = Path(__file__).parents[1]
 TARGETS = ROOT / "tests/golden/targets"
 DRAFTERS = ROOT / "tests/golden/drafters"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC_GPU, reason="needs jax 0.11.2")
 
 
 def shared_file(name):

@@ -11,8 +11,9 @@ from specjax import trials
 from specjax.attention import PagedCache, backends, flash_attention
 from specjax.linear import grouped_tiles, grouped_xla
 from specjax.runtime import disk_cache
+from tests.support import needs_mosaic
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+pytestmark = needs_mosaic
 
 
 @pytest.fixture(autouse=True)

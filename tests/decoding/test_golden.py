@@ -2,7 +2,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import specjax
-from tests.support import TARGETS
+from tests.support import TARGETS, needs_mosaic
 
 CASES = sorted(path.name for path in TARGETS.iterdir())
 OTHER = TARGETS / "qwen2"  # A bad drafter for all but itself.
@@ -38,7 +38,9 @@ def test_greedy_tokens(case, drafter):
         assert min(answer.stats.tokens_per_step for answer in answers) >= 2
 
 
-@pytest.mark.parametrize("attention", ["xla", "pallas_gpu", "pallas_tpu"])
+@pytest.mark.parametrize(
+    "attention", ["xla", pytest.param("pallas_gpu", marks=needs_mosaic), "pallas_tpu"]
+)
 def test_engine_runs_through_each_kernel(attention):
     """The first tokens of this prompt are far from ties, so bf16 gives float32's."""
     expected = load_file(TARGETS / "llama/expected.safetensors")

@@ -1,5 +1,8 @@
 """Every family against the numbers of its reference implementation."""
 
+import json
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +11,15 @@ from flax import nnx
 
 from specjax.attention import RaggedBatch
 from specjax.checkpoints import load_model
-from tests.models.cases import CASES, assert_close, expected, golden_model, write_checkpoint
-from tests.support import TARGETS
+from tests.models.cases import (
+    CASES,
+    assert_close,
+    config_of,
+    expected,
+    golden_model,
+    write_checkpoint,
+)
+from tests.support import TARGETS, needs_mosaic
 
 PAGE_TABLE = np.array([[5, 2, 6], [1, 4, 3]], np.int32)
 
@@ -115,3 +125,22 @@ def test_the_model_is_an_nnx_module():
 def test_bad_calls_are_refused(token_ids, taps, message):
     with pytest.raises(ValueError, match=message):
         golden_model("llama")(token_ids, taps=taps)
+
+
+@needs_mosaic
+@pytest.mark.parametrize("case", ["qwen2", "qwen3"])
+def test_a_model_through_hoppers_fused_kernels_matches_xla(case, tmp_path):
+    """With biases or QK-norm, at a head size that the kernels take."""
+    (tmp_path / "config.json").write_text(json.dumps(config_of(case, head_dim=64)))
+    model = load_model(tmp_path, dtype="bfloat16", random_weights=True)
+    table = np.array([[1, 0]])
+
+    @partial(jax.jit, static_argnums=1)
+    def run(model, implementation):
+        cache = model.init_cache(2, implementation=implementation)
+        first, _, cache = model.forward(np.arange(5), RaggedBatch.causal([5], [0], table, 5), cache)
+        cache = cache[0].move_all(cache, *map(jnp.array, (table, [[3, 4]], [[1, 2]])))
+        last, *_ = model.forward(np.arange(1), RaggedBatch.causal([1], [3], table, 1), cache)
+        return jnp.concatenate([first, last]).astype("float32")
+
+    np.testing.assert_allclose(run(model, "pallas_gpu"), run(model, "xla"), atol=0.06)

@@ -10,8 +10,7 @@ import pytest
 
 from specjax.linear import dense, grouped_tiles, routed_mlp, to_dense
 from specjax.linear.int8 import quantize_int8
-
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+from tests.support import needs_mosaic
 
 
 def problem(sizes, rows, outputs, inputs, dtype, int8):
