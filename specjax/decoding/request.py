@@ -115,12 +115,14 @@ class Request:
             if self.watched:
                 self.text.finish([], stop_token=stopped)
 
-    def take_logprobs(self, logprobs: list[float], verdict: Verdict, row: int) -> None:
+    def take_logprobs(
+        self, logprobs: list[float], verdict: Verdict, place: tuple[int, int]
+    ) -> None:
         """Of the tokens that the last step added."""
         count, top = self.step_lengths[-1], self.params.logprobs
         self.logprobs += logprobs[:count]
         if top:
-            ids, best = verdict.top_ids[row, :count, :top], verdict.top_logprobs[row, :count]
+            ids, best = verdict.top_ids[place][:count, :top], verdict.top_logprobs[place][:count]
             self.top_logprobs += map(dict, map(zip, ids.tolist(), best.tolist()))
 
     def fail_on_logits(self) -> None:

@@ -6,6 +6,7 @@ it does not grow with the replicas.
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -144,7 +145,8 @@ class Seating:
             for request in requests:
                 request.proposals = jax.tree.map(lambda array: array[places], result)
             return [request for request in requests if not request.done]
-        verdict = jax.tree.map(lambda array: array[places], result.verdict)
+        small = replace(result.verdict, top_ids=(), top_logprobs=())  # These are read in place.
+        verdict = jax.tree.map(lambda array: array[places], small)
         for request, replica, chunk in zip(requests, places[0], chunks):
             if not request.done and result.prompt_logprobs is not None:
                 request.take_chunk(result.prompt_logprobs[replica, chunk])
@@ -160,7 +162,8 @@ class Seating:
             if count and not (request.done or request.error):
                 request.take_tokens(ids[start:end], stopped)
                 if request.params.logprobs is not None:
-                    request.take_logprobs(scores[start:end], verdict, row)
+                    place = places[0][row], places[1][row]
+                    request.take_logprobs(scores[start:end], result.verdict, place)
             if (request.finish_reason or request.watched or request.error) and row >= len(chunks):
                 news.append(request)
         for request in news[: len(chunks)]:
