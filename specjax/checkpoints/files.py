@@ -107,6 +107,17 @@ class Checkpoint:
         if self.on_hub and absent:
             _fetch_unless_known_absent(self.name, absent, revision=self.folder.name)
 
+    def content_files(self, *, weights: bool = True) -> list[Path]:
+        """Every file that decides its answers, fetched if need be, in a fixed order."""
+        self.fetch_settings()
+        others = (name for name in SMALL_FILES if name not in (CONFIG, WEIGHTS_INDEX))
+        files = [self.config_path, *(p for name in others for p in sorted(self.folder.glob(name)))]
+        if weights and self.tensors is not None:
+            single = (self.folder / WEIGHTS).exists()
+            names = [WEIGHTS] if single else _shard_names(self.folder / WEIGHTS_INDEX)
+            files += [self.folder / name for name in names]
+        return files
+
     def refuse_quantized(self) -> None:
         if quantization := self.config.get("quantization_config"):
             method = quantization.get("quant_method") if isinstance(quantization, dict) else None

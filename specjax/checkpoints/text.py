@@ -9,7 +9,11 @@ from specjax.checkpoints.tokenizer import IncrementalDecoder, Tokenizer
 
 class TextBuilder:
     def __init__(
-        self, tokenizer: Tokenizer | None, stops: Sequence[str], context: Sequence[int]
+        self,
+        tokenizer: Tokenizer | None,
+        stops: Sequence[str],
+        context: Sequence[int],
+        skip_special_tokens: bool = True,
     ) -> None:
         self.text = ""
         self._stops, self._searched = stops, 0

@@ -6,9 +6,8 @@ from typing import Any
 import tokenizers
 
 from specjax.checkpoints import templates
+from specjax.checkpoints.chat import Messages, render_chat
 from specjax.checkpoints.files import TOKENIZER, Checkpoint, read_text
-
-Messages = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
@@ -70,15 +69,8 @@ class Tokenizer:
         self, messages: Messages, add_generation_prompt: bool = True, **extras: Any
     ) -> str:
         """The conversation as the model's text. `extras` are variables such as `tools`."""
-        _check_messages(messages)
-        name = (
-            "tool_use" if extras.get("tools") and "tool_use" in self.chat_templates else "default"
-        )
-        if name not in self.chat_templates:
-            raise ValueError("the model has no default chat template; pass plain prompts instead")
-        variables = {"tools": None, "documents": None, **self.special_tokens, **extras}
-        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        return templates.render(self.chat_templates[name], variables)
+        named, special = self.chat_templates, self.special_tokens
+        return render_chat(named, special, messages, add_generation_prompt, extras)
 
     def encode_chat(
         self, messages: Messages, add_generation_prompt: bool = True, **extras: Any
@@ -157,17 +149,6 @@ class IncrementalDecoder:
         )
 
 
-def template_extras(given: Any) -> Mapping[str, Any]:
-    """A user's `chat_template_kwargs`, checked."""
-    extras = {} if given is None else given
-    if not isinstance(extras, Mapping) or not all(isinstance(name, str) for name in extras):
-        example = '{"enable_thinking": False}'
-        raise ValueError(f"chat_template_kwargs is {given!r:.80}; pass names as in {example}.")
-    if "messages" in extras:
-        raise ValueError("chat_template_kwargs holds 'messages'; pass those as the conversation.")
-    return extras
-
-
 def _is_whole(text: str) -> bool:
     return bool(text) and not text.endswith(_UNFINISHED)
 
@@ -179,13 +160,3 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
         if role.endswith("_token")
     }
     return {role: token for role, token in contents.items() if isinstance(token, str)}
-
-
-def _check_messages(messages: Any) -> None:
-    example = '{"role": "user", "content": "Hello"}'
-    if not isinstance(messages, list | tuple) or not messages:
-        raise ValueError(f"the conversation is {messages!r:.80}; pass a list such as [{example}]")
-    for index, message in enumerate(messages):
-        has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-        if not has_role or (message.get("content") is None and not message.get("tool_calls")):
-            raise ValueError(f"message {index} is {message!r:.80}; it must be like {example}")

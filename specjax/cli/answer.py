@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from specjax import display
-from specjax.cli.output import as_record, json_line, write
+from specjax.cli.output import as_record, write
 from specjax.cli.startup import Session
 from specjax.decoding import Completion, Stream
+from specjax.journal import json_line
 from specjax.prompts import MAX_ROW_CHARACTERS, Row, naming_rows
 from specjax.report import say
 

@@ -16,9 +16,10 @@ from typing import Any, BinaryIO
 
 import jax
 
-from specjax.cli.output import as_record, json_line, write
+from specjax.cli.output import as_record, write
 from specjax.cli.startup import Session
 from specjax.decoding import Completion, Engine
+from specjax.journal import json_line
 from specjax.models.replicas import agree
 from specjax.prompts import Row, naming_rows
 from specjax.report import progress_bar, say

@@ -9,8 +9,9 @@ import jax
 
 from specjax import plots
 from specjax.benchmark import bench
-from specjax.cli.output import json_line, write
+from specjax.cli.output import write
 from specjax.cli.startup import Session
+from specjax.journal import json_line
 from specjax.prompts import Row
 from specjax.report import progress_bar
 

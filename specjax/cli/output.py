@@ -1,8 +1,6 @@
 """What commands write to standard output."""
 
-import json
 import math
-import re
 import sys
 from typing import Any
 
@@ -10,8 +8,6 @@ import jax
 
 from specjax.decoding import Completion
 
-# JSON allows these as they are, but terminals obey them or editors break lines at them.
-_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _STATS = (
     "steps",
     "accepted_lengths",
@@ -27,11 +23,6 @@ def write(text: str) -> None:
     if jax.process_index() == 0:
         sys.stdout.write(text)
         sys.stdout.flush()
-
-
-def json_line(record: dict[str, Any]) -> str:
-    text = json.dumps(record, ensure_ascii=False)
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
 def as_record(answer: Completion) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from specjax.checkpoints.chat import template_extras
 from specjax.checkpoints.encoding import PromptEncoder
 from specjax.checkpoints.text import TextBuilder
-from specjax.checkpoints.tokenizer import template_extras
 from specjax.decoding.request import Request
 from specjax.decoding.sizes import Sizes
 from specjax.models import Decoder
@@ -65,7 +65,9 @@ class RequestMaker:
                     shared_noise=self._shared_noise,
                 )
                 name = f"prompt {index}" + (f", sample {sample}" if params.n > 1 else "")
-                text = TextBuilder(self._info.tokenizer, params.stop, context)
+                text = TextBuilder(
+                    self._info.tokenizer, params.stop, context, params.skip_special_tokens
+                )
                 if not sample and (one_each or not requests):
                     needs = row.needs(prompt_logprobs=params.prompt_logprobs)
                 shared = prompt, key, params, row, needs, text, logprobs, self._max_drafts

@@ -88,6 +88,7 @@ class SamplingParams:
         logprobs: Report each new token's log-probability, and this many best alternatives.
         logprobs_mode: `"raw"` for the model's own, or `"processed"` for those sampled from.
         prompt_logprobs: Whether to report each prompt token's log-probability.
+        skip_special_tokens: Whether to leave special tokens out of the text.
     """
 
     max_new_tokens: int | None = UNSET
@@ -108,6 +109,7 @@ class SamplingParams:
     logprobs: int | None = None
     logprobs_mode: str = "raw"
     prompt_logprobs: bool = False
+    skip_special_tokens: bool = True
 
     def __new__(cls, **settings: Any) -> Self:
         names = [setting.name for setting in dataclasses.fields(cls)]
@@ -125,6 +127,7 @@ class SamplingParams:
             "stop_token_ids": _stop_ids(self.stop_token_ids),
             "ignore_eos": _flag("ignore_eos", self.ignore_eos),
             "prompt_logprobs": _flag("prompt_logprobs", self.prompt_logprobs),
+            "skip_special_tokens": _flag("skip_special_tokens", self.skip_special_tokens),
         }
         vars(self).update(checked, n=checked["n"] or 1)
         if self.logprobs_mode not in ("raw", "processed"):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from specjax.checkpoints.tokenizer import template_extras
+from specjax.checkpoints.chat import template_extras
 from specjax.decoding import load
 from specjax.models import Decoder
 from specjax.prompts import read_rows
