@@ -7,7 +7,7 @@ it does not grow with the replicas.
 import heapq
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -145,8 +145,8 @@ class Seating:
             for request in requests:
                 request.proposals = jax.tree.map(lambda array: array[places], result)
             return [request for request in requests if not request.done]
-        small = replace(result.verdict, top_ids=(), top_logprobs=())  # These are read in place.
-        verdict = jax.tree.map(lambda array: array[places], small)
+        read_in_place: dict[str, Any] = {"top_ids": (), "top_logprobs": ()}
+        verdict = jax.tree.map(lambda x: x[places], replace(result.verdict, **read_in_place))
         for request, replica, chunk in zip(requests, places[0], chunks):
             if not request.done and result.prompt_logprobs is not None:
                 request.take_chunk(result.prompt_logprobs[replica, chunk])
