@@ -11,7 +11,15 @@ from specjax import display
 from specjax.checkpoints.encoding import as_list
 from specjax.decoding.completion import Completion
 from specjax.decoding.engine import Engine, TemplateExtras
-from specjax.prompts import Prompt, Row, is_conversation, naming_rows, read_rows
+from specjax.prompts import (
+    Conversation,
+    Prompt,
+    Row,
+    is_conversation,
+    naming_rows,
+    read_rows,
+    refuse_rows,
+)
 from specjax.sampling.params import UNSET, settings_per_prompt
 
 OVERALL = "overall"
@@ -97,6 +105,8 @@ def bench(
     if not rows:
         raise ValueError("prompts is empty; pass at least one prompt.")
     settings, one_each = settings_per_prompt(sampling, len(rows))
+    with_own = [row.sampling() for row in rows]
+    settings = [_replaced(*triple) for triple in zip(settings, with_own, rows)]
     if (samples := max(params.n for params in settings)) != 1:
         raise ValueError(f"n is {samples}, but bench times one answer at a time; leave it out.")
     progress = progress or (lambda done: None)
@@ -113,12 +123,17 @@ def bench(
                 [prompt],
                 chat_template_kwargs=chat_template_kwargs,
                 first_index=index,
-                params=[params] if one_each else params,
+                params=[params] if one_each or "seed" in with_own[index] else params,
             )
 
-    firsts = [row.prompt_for(engine.tokenizer, raw=raw) for row in rows]
-    for index, prompt in enumerate(firsts):
-        start(engine, prompt, index)  # Refuses a bad prompt before any runs.
+    firsts, faults = [], []
+    for index, row in enumerate(rows):  # Refuses every bad prompt before any runs.
+        try:
+            firsts.append(row.prompt_for(engine.tokenizer, raw=raw, extras=chat_template_kwargs))
+            start(engine, firsts[-1], index)
+        except ValueError as error:
+            faults.append(str(error))
+    refuse_rows(faults)
 
     drafted: list[Turns] = []
     for index, prompt in _timed_run(engine, firsts):
@@ -142,17 +157,21 @@ def bench(
     return BenchResult({task: _compare(task, *zip(*pairs)) for task, pairs in groups.items()})
 
 
+def _replaced(params: SamplingParams, own: Mapping[str, Any], row: Row) -> SamplingParams:
+    with row.naming():
+        return replace(params, **own) if own else params
+
+
 def _rows(prompts: Any, task: str = "prompts") -> Iterator[Row]:
     is_file_name = isinstance(prompts, str) and prompts.endswith((".jsonl", ".json"))
     if is_file_name or isinstance(prompts, os.PathLike):
         yield from read_rows(prompts)
     elif isinstance(prompts, Mapping):
         for name, members in prompts.items():
-            yield from (
-                Row({**row.data, "category": name}, row.where) for row in _rows(members, name)
-            )
+            for row in _rows(members, name):
+                yield replace(row, data={**row.data, "category": name})
     else:
-        holds_rows = is_conversation(prompts) and "role" not in prompts[0]
+        holds_rows = is_conversation(prompts) and not {"role", "from"} & dict(prompts[0]).keys()
         for index, item in enumerate(prompts if holds_rows else as_list(prompts, "prompts")):
             data = item if isinstance(item, Mapping) else {"prompt": item}
             yield item if isinstance(item, Row) else Row(data, f"{task}[{index}]", task)
@@ -171,7 +190,8 @@ def _timed_run(engine: Engine, items: Iterable[Any]) -> Iterator[tuple[int, Any]
 def _with_turn(prompt: Any, answer: str, turn: str) -> Prompt:
     if isinstance(prompt, str):
         return f"{prompt}{answer}\n\n{turn}"
-    return [*prompt, {"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
+    turns = {"role": "assistant", "content": answer}, {"role": "user", "content": turn}
+    return Conversation([*prompt, *turns], getattr(prompt, "variables", {}))
 
 
 def _compare(task: str, drafted: Sequence[Turns], plain: Sequence[Turns]) -> TaskResult:

@@ -1,8 +1,11 @@
 import json
 import re
 import tracemalloc
+from contextlib import suppress
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from specjax.prompts import Row, read_rows, reader
 from tests.support import shared_file
@@ -48,6 +51,10 @@ def test_every_spelling_gives_the_same_rows(content, lines, tmp_path):
         (f"{FIRST}\n{SECOND[:-4]}", "line 2: not valid JSON"),
         (f"[{FIRST},\n", "never closed"),
         (f"[{FIRST}]\n[{FIRST}]", "line 2: expected one JSON object a line"),
+        ('"id","prompt"\n"1","Hi"', "line 1: it looks like CSV"),
+        ('"id";"prompt"\n"1";"Hi"', "line 1: it looks like CSV"),
+        ('"prompt"\n"Hi"', "line 1: it looks like CSV"),
+        ('{"prompt": "a", "prompt": "b"}', "line 1: 'prompt' is given twice"),
         (f"{FIRST}\n7", "line 2: a row must be an object"),
         ('"a"\n"é"'.encode("cp1252"), "line 2: not UTF-8"),
         (FIRST.encode("utf-16"), "line 1: not UTF-8"),
@@ -98,6 +105,13 @@ def test_a_large_array_is_never_held_in_memory(tmp_path, monkeypatch):
         ({"question": "Hi", "answer": "no", "messages": None, "prompt": ""}, "Hi"),
         ({"text": "Hi", "system": "Be brief."}, [SYSTEM, USER]),
         ({"turns": ["Hi", "More"]}, "Hi"),
+        ({"question": "Who?", "context": ["A.", "B."]}, "Who?\n\nA.\n\nB."),
+        ({"prompt": "Hi", "system_prompt": "Be brief.", "messages": float("nan")}, [SYSTEM, USER]),
+        ({"custom_id": "a", "body": {"messages": [USER]}}, [USER]),
+        ({"instruction": "Hi", "history": [["Hi", "Yo"]]}, [USER, ANSWER, USER]),
+        ({"messages": json.dumps([USER])}, [USER]),
+        ({"conversations": {"from": ["human"], "value": ["Hi"]}}, [USER]),
+        ({"messages": [USER, ANSWER], "continue_final_message": True}, [USER, ANSWER]),
         ({"instruction": "Add", "input": "1 2", "text": "no"}, "Add\n\n1 2"),
         ({"instruction": "Add", "input": " "}, "Add"),
         ({"instruction": "Add", "context": "1 2"}, "Add\n\n1 2"),
@@ -124,11 +138,14 @@ def test_keeps_a_stored_answer_on_request():
         ({"promt": "Hi"}, "no prompt: found 'promt'; use messages"),
         ({"prompt": ""}, "`prompt` must be text, and not empty"),
         ({"prompt": 3}, "`prompt` must be text"),
-        ({"messages": "Hi"}, "`messages` must be a list of messages"),
+        ({"messages": "Hi"}, "`messages`: the conversation is"),
         (
             {"messages": [{"role": "user", "content": [{"image": "a"}]}]},
-            "`messages` must hold text",
+            "`messages`: message 0 holds",
         ),
+        ({"prompt": "Hi", "response_format": {"type": "json_object"}}, "`response_format` is not"),
+        ({"prompt": [1], "tools": [{}]}, "token ids have no chat template"),
+        ({"url": "/v1/embeddings", "body": {"prompt": "Hi"}}, "`url` is '/v1/embeddings'"),
         ({"messages": [ANSWER]}, "the conversation has only the assistant's"),
         ({"turns": ["Hi", None]}, "`turns` must be a list"),
     ],
@@ -136,6 +153,42 @@ def test_keeps_a_stored_answer_on_request():
 def test_rows_without_a_usable_prompt(data, message):
     with pytest.raises(ValueError, match=re.escape(f"here: {message}")):
         Row(data, "here").prompt()
+
+
+def test_every_field_is_used_or_passed_on():
+    data = {"id": 1, "messages": [SYSTEM, USER], "system": "unused", "tools": '[{"name": "f"}]'}
+    row = Row(data | {"logprobs": True, "top_logprobs": 2, "do_sample": False, "x": 0}, "here")
+    assert row.prompt().variables == {"tools": [{"name": "f"}]}
+    assert row.sampling() == {"logprobs": 2, "temperature": 0}
+    assert row.other_fields() == {"system": "unused", "x": 0}
+    with pytest.raises(ValueError, match="here: `max_tokens` is a second, different value"):
+        Row({"max_new_tokens": 1, "max_tokens": 2}, "here").sampling()
+
+
+NAMES = st.sampled_from(
+    ["messages", "prompt", "turns", "question", "context", "history", "system", "tools", "body", "custom_id", "role", "content", "from", "value", "tool_calls", "function", "name", "arguments", "type", "text", "user", "assistant", "tool", "n", "seed"]
+)
+JSON = st.recursive(
+    st.none() | st.integers(-1, 99) | st.floats() | NAMES | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4),
+)
+
+
+def use_all_of(row):
+    for use in (row.prompt, row.sampling, row.other_fields, row.later_turns, lambda: row.task):
+        with suppress(ValueError):
+            use()
+
+
+@settings(max_examples=150)
+@given(values=st.lists(JSON, max_size=3), noise=st.binary(max_size=2), at=st.integers(0, 99))
+def test_any_file_gives_rows_or_a_value_error(values, noise, at, tmp_path):
+    content = "\n".join(map(json.dumps, values)).encode()
+    (tmp_path / "rows").write_bytes(content[:at] + noise + content[at:])
+    with suppress(ValueError):
+        for row in read_rows(tmp_path / "rows", keep_faults=True):
+            assert row.where.startswith(str(tmp_path))
+            use_all_of(row)
 
 
 def test_spec_bench_has_six_tasks_of_forty():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from specjax.checkpoints.chat import chat_variables
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.models import Decoder
 from specjax.prompts import is_conversation
@@ -39,6 +40,11 @@ class PromptEncoder:
         chat = is_conversation(item)
         if chat:
             tokenizer = self.tokenizer("conversations", "token ids")
+            variables = chat_variables(item, chat_template_kwargs)
+            if variables.get("continue_final_message") and variables.get("add_generation_prompt"):
+                raise ValueError(
+                    "continue_final_message and add_generation_prompt exclude each other."
+                )
             item = tokenizer.render_chat(item, **chat_template_kwargs)
         if isinstance(item, str) and item:
             if len(item) > MAX_CHARACTERS_PER_TOKEN * self._max_length:

@@ -63,6 +63,9 @@ def generate(
         str | None, option("Write the answers to --input here. The same command resumes.", "FILE")
     ] = None,
     as_json: Annotated[bool, flag("--json", "Print one JSON object for each answer.")] = False,
+    keep_going: Annotated[
+        bool, flag("--keep-going", "Answer a bad row of --input with an error record.")
+    ] = False,
     color: Annotated[bool, flag("--color", "Show accepted drafts in green.")] = False,
     *,
     prompting: PromptOptions,
@@ -77,12 +80,14 @@ def generate(
     \b
     Examples:
       specjax generate "Why is the sky blue?" --max-new-tokens 128 --color
-      specjax generate --input prompts.jsonl --output answers.jsonl --seed 0
+      specjax generate --input prompts.jsonl --output answers.jsonl
     """
     if input_file is not None and prompt is not None:
         raise ValueError("Give a prompt or --input, not both.")
     if input_file is None and output is not None:
         raise ValueError("--output needs --input. To save one answer, redirect it with >.")
+    if input_file is None and keep_going:
+        raise ValueError("--keep-going needs --input.")
     is_text = input_file is None and not as_json
     if is_text and (sampling.logprobs is not None or sampling.prompt_logprobs):
         raise ValueError("Log-probabilities are not part of the text; add --json.")
@@ -93,7 +98,7 @@ def generate(
     if input_file is None:
         answer.answer(session, prompt, as_json=as_json, color=color)
     else:
-        job.run(session, input_file, output)
+        job.run(session, input_file, output, keep_going=keep_going)
 
 
 @app.command()

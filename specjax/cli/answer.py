@@ -19,7 +19,7 @@ def answer(session: Session, text: str | None, *, as_json: bool, color: bool) ->
         raise ValueError("The prompt is empty. Give one, pipe one in, or use --input.")
     row = session.with_system(Row({"prompt": text}, "The prompt"))
     engine = session.load()
-    prompt = row.prompt_for(engine.tokenizer, raw=session.prompting.raw)
+    prompt = row.prompt_for(engine.tokenizer, raw=session.prompting.raw, extras=session.extras)
     settings: dict[str, Any] = {"params": session.params, "chat_template_kwargs": session.extras}
 
     with naming_rows([row]):

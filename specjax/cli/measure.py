@@ -12,6 +12,7 @@ from specjax.benchmark import bench
 from specjax.cli.output import write
 from specjax.cli.startup import Session
 from specjax.journal import json_line
+from specjax.paths import local_path
 from specjax.prompts import Row
 from specjax.report import progress_bar
 
@@ -46,7 +47,7 @@ def _spread(rows: Sequence[Row], count: int) -> list[Row]:
 
 def _new_image(name: str) -> Path:
     """Checks now what would otherwise fail after the whole run."""
-    path = Path(name).expanduser()
+    path = local_path(name, "--plot")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise ValueError(f"--plot is {name}; name a .png, .svg or .pdf file in an existing folder.")
     plots.pyplot()

@@ -57,13 +57,16 @@ class SamplingOptions:
     logprobs: Annotated[int | None, option("Report logprobs and N alternatives.", "N")] = None
     logprobs_mode: Annotated[str | None, option("raw (the default) or processed.", "MODE")] = None
     prompt_logprobs: Annotated[bool, flag("--prompt-logprobs", "Report the prompt's too.")] = False
+    skip_special_tokens: Annotated[
+        bool, flag("--skip-special-tokens/--no-skip-special-tokens", "Leave them out of the text.")
+    ] = True
 
 
 @dataclass(frozen=True)
 class LoadOptions:
     """The arguments of `load`, and the shape arguments of `load_drafter`."""
 
-    model: Annotated[str, option("A hub name or a folder.", "NAME")] = DEFAULT_MODEL
+    model: Annotated[str, option("A hub name, name@revision or a folder.", "NAME")] = DEFAULT_MODEL
     drafter: Annotated[
         list[str] | None,
         option("lookup (the default), none, a hub name or a folder. Repeat to mix.", "NAME"),

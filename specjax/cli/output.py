@@ -8,6 +8,10 @@ import jax
 
 from specjax.decoding import Completion
 
+ANSWER_FIELDS = (
+    *("text", "finish_reason", "token_ids", "prompt_tokens", "stats"),
+    *("logprobs", "top_logprobs", "prompt_token_ids", "prompt_logprobs"),
+)
 _STATS = (
     "steps",
     "accepted_lengths",

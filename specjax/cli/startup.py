@@ -15,7 +15,7 @@ from specjax.cli.options import DeviceOptions, LoadOptions, PromptOptions, Sampl
 from specjax.decoding import Engine, load
 from specjax.drafters import load_drafter
 from specjax.models.sharding import create_mesh
-from specjax.prompts import Row, read_rows
+from specjax.prompts import Row, read_rows, refuse_rows
 from specjax.report import progress_bar
 from specjax.runtime import disk_cache
 from specjax.sampling import SamplingParams
@@ -46,18 +46,20 @@ class Session:
 
     def rows(self, file: str) -> list[Row]:
         """A file's rows, each checked to hold a prompt."""
-        rows = [self.with_system(row) for row in read_rows(file)]
+        rows, faults = list(map(self.with_system, read_rows(file, keep_faults=True))), []
         for row in rows:
-            row.prompt()
+            try:
+                row.prompt_for(None, extras=self.extras)
+            except ValueError as error:
+                faults.append(str(error))
+        refuse_rows(faults)
         return rows
 
     def with_system(self, row: Row) -> Row:
-        if not self.prompting.system or row.data.get("system"):
-            return row
-        return replace(row, data={**row.data, "system": self.prompting.system})
+        return replace(row, default_system=self.prompting.system)
 
-    def load(self) -> Engine:
-        options = asdict(self.loading)
+    def load(self, **changes: Any) -> Engine:
+        options = asdict(self.loading) | changes
         shape = {"depth": options.pop("draft_depth"), "top_k": options.pop("draft_top_k")}
         names = options.pop("drafter") or ["lookup"]
         drafters = [load_drafter(name, **shape) for name in names if name.lower() != "none"]

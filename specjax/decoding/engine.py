@@ -99,17 +99,24 @@ class Engine:
         prompts: Sequence[Prompt | Conversation],
         *,
         chat_template_kwargs: TemplateExtras = None,
-        first_index: int = 0,
+        first_index: int | Sequence[int] = 0,
+        return_errors: bool = False,
         **sampling: Any,
-    ) -> Iterator[tuple[int, Completion]]:
+    ) -> Iterator[tuple[int, Any]]:
         """Completions as they finish, each with its index in the list that `generate` gives.
 
         If `prompts` is the part of a longer list from `first_index` on, a seed gives each prompt
-        the tokens that it would get in that list. The work starts at the first read. If a request
-        fails, its error is raised after the other completions.
+        the tokens that it would get in that list; `first_index` may also list each one's index
+        there. The work starts at the first read. If a request fails, its error is raised after the
+        other completions or, with `return_errors`, is given in its completion's place.
         """
         prompts = as_list(prompts, "prompts")
-        return self._as_finished(self._call(prompts, chat_template_kwargs, first_index, **sampling))
+        if isinstance(first_index, Sequence) and len(first_index) != len(prompts):
+            raise ValueError(
+                f"first_index has {len(first_index)} entries for {len(prompts)} prompts."
+            )
+        call = self._call(prompts, chat_template_kwargs, first_index, **sampling)
+        return self._as_finished(call, return_errors)
 
     def submit(
         self,
@@ -209,20 +216,21 @@ class Engine:
         self,
         prompts: Sequence[Prompt | Conversation],
         chat_template_kwargs: TemplateExtras = None,
-        first_index: int = 0,
+        first_index: int | Sequence[int] = 0,
         **sampling: Any,
     ) -> Call:
         requests = self._requests.make(prompts, chat_template_kwargs, sampling, first_index)
         return Call(self._scheduler, requests, self._weights)
 
-    def _as_finished(self, call: Call) -> Iterator[tuple[int, Completion]]:
+    def _as_finished(self, call: Call, return_errors: bool) -> Iterator[tuple[int, Any]]:
         """A method, so that the engine lives until the first read has started the call."""
         error = None
         with closing(call.read()) as requests:
             for request in requests:
-                if request.error is None:
-                    yield request.index, request.completion()
-                error = error or request.error
+                if request.error is None or return_errors:
+                    yield request.index, request.error or request.completion()
+                else:
+                    error = error or request.error
         if error is not None:
             raise error
 

@@ -1,14 +1,8 @@
-"""Prompt files: reading JSON Lines, and finding the prompt in a row."""
+"""Prompt files and conversations: reading JSON Lines, a row's fields, and messages."""
 
+from specjax.prompts.messages import Conversation, as_conversation, is_conversation, read_messages
 from specjax.prompts.reader import MAX_ROW_CHARACTERS, read_rows
-from specjax.prompts.rows import (
-    Conversation,
-    Prompt,
-    Row,
-    as_conversation,
-    is_conversation,
-    naming_rows,
-)
+from specjax.prompts.rows import Prompt, Row, naming_rows, refuse_rows
 
 __all__ = [
     "MAX_ROW_CHARACTERS",
@@ -18,5 +12,7 @@ __all__ = [
     "as_conversation",
     "is_conversation",
     "naming_rows",
+    "read_messages",
     "read_rows",
+    "refuse_rows",
 ]

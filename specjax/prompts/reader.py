@@ -4,50 +4,80 @@ import json
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from specjax.prompts.rows import Row
+from specjax.paths import local_path
+from specjax.prompts.rows import PROMPT_FIELDS, Row
 
 MAX_ROW_CHARACTERS = 16_000_000
 
 # Joined files carry a byte-order mark in the middle, and rows cut from an array keep their commas.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
-_DECODER = json.JSONDecoder()
+_NEXT_ROW = re.compile(r'\n(?=\ufeff?[{"])')
+_MORE_ON_THE_LINE = re.compile(r"[ \t]*[,;]?[ \t]*[^\s,]")
+_NOT_JSON = "it looks like CSV; save it as JSON Lines, as with pandas' to_json(lines=True)"
 
 
-def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
+class _RepeatedKey(Exception): ...
+
+
+def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise _RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return fields
+
+
+# pandas writes an empty cell as NaN, which JSON cannot hold.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_as_object, parse_constant=lambda name: None if name == "NaN" else float(name)
+)
+
+
+def read_rows(path: str | os.PathLike[str], *, keep_faults: bool = False) -> Iterator[Row]:
     """The rows of a UTF-8 file of JSON Lines or of one JSON array. `-` is standard input.
 
     A row is an object, or a string that stands for `{"prompt": string}`. Memory does not grow with
-    the file. Faults, a file without rows included, raise `ValueError` with the file and line.
+    the file. Faults, a file without rows included, raise `ValueError` with the file and line. With
+    `keep_faults`, a bad line outside an array becomes a row that raises when it is used.
     """
     piped = str(path) == "-"
     name = "standard input" if piped else str(path)
-    source = sys.stdin.fileno() if piped else os.path.expanduser(path)
+    source = sys.stdin.fileno() if piped else local_path(path, "The prompt file")
     try:
         # Bytes that are not UTF-8 are kept as surrogates, so that their line can be named.
         with open(
             source, encoding="utf-8-sig", errors="surrogateescape", closefd=not piped
         ) as file:
-            yield from _rows(_Scanner(file, name), "all" if piped else Path(path).stem)
+            yield from _rows(_Scanner(file, name), "all" if piped else Path(path).stem, keep_faults)
     except OSError as error:
         raise ValueError(f"Cannot read {name}: {error.strerror}.") from None
 
 
-def _rows(scanner: "_Scanner", file_stem: str) -> Iterator[Row]:
+def _rows(scanner: "_Scanner", file_stem: str, keep_faults: bool) -> Iterator[Row]:
     in_array = scanner.take("[")
     row = None
     while scanner.peek() not in ("", "]"):
-        where, value = scanner.where, scanner.value()
-        if not isinstance(value, dict | str):
-            example = '{"prompt": "Hello"}'
-            raise ValueError(
-                f"{where}: a row must be an object such as {example}; got {value!r:.60}."
-            )
-        row = Row(value if isinstance(value, dict) else {"prompt": value}, where, file_stem)
+        where = scanner.where
+        try:
+            value = scanner.value()
+            if not isinstance(value, dict | str):
+                example = '{"prompt": "Hello"}'
+                raise ValueError(
+                    f"{where}: a row must be an object such as {example}; got {value!r:.60}."
+                )
+        except ValueError as error:
+            if in_array or not keep_faults:
+                raise
+            row = Row({"line": scanner.skip_row()}, where, file_stem, fault=str(error))
+        else:
+            is_header = row is None and value in PROMPT_FIELDS
+            if isinstance(value, str) and not in_array and (is_header or scanner.line_goes_on()):
+                raise ValueError(f"{where}: {_NOT_JSON}.")
+            row = Row(value if isinstance(value, dict) else {"prompt": value}, where, file_stem)
         yield row
     if in_array and not scanner.take("]"):
         raise ValueError(f"{scanner.where}: the JSON array is never closed. Is the file cut short?")
@@ -75,8 +105,7 @@ class _Scanner:
             self._move_to(_BETWEEN_ROWS.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._ended or len(self._text) - self._at > 1.25 * MAX_ROW_CHARACTERS:
                 return self._text[self._at : self._at + 1]
-            more = self._file.read(MAX_ROW_CHARACTERS // 2)
-            self._text, self._at, self._ended = self._text[self._at :] + more, 0, not more
+            self._read_more()
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
@@ -95,11 +124,29 @@ class _Scanner:
                 f"{self.where}: not valid JSON ({error.msg.removesuffix(' at')} at {place}). "
                 'Write one object a line, such as {"prompt": "Hello"}.'
             ) from None
+        except _RepeatedKey as error:
+            raise ValueError(f"{self.where}: {error.args[0]!r:.60} is given twice.") from None
         except (RecursionError, ValueError):
             raise ValueError(f"{self.where}: too deep a nesting, or too long a number.") from None
         self._check_text(end)
         self._move_to(end)
         return value
+
+    def line_goes_on(self) -> bool:
+        return bool(_MORE_ON_THE_LINE.match(self._text, self._at))
+
+    def skip_row(self) -> str:
+        """Moves to the next line that could start a row, and returns how the skipped text began."""
+        beginning = self._text[self._at : self._at + 200].partition("\n")[0]
+        while not (found := _NEXT_ROW.search(self._text, self._at)) and not self._ended:
+            self._move_to(max(len(self._text) - 2, self._at))
+            self._read_more()
+        self._move_to(found.end() if found else len(self._text))
+        return beginning
+
+    def _read_more(self) -> None:
+        more = self._file.read(MAX_ROW_CHARACTERS // 2)
+        self._text, self._at, self._ended = self._text[self._at :] + more, 0, not more
 
     def _check_text(self, end: int) -> None:
         if end - self._at > MAX_ROW_CHARACTERS:

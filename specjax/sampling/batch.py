@@ -109,10 +109,7 @@ class SamplingBatch:
             shared_noise: Forces sample-and-match verification on a request without a seed.
         """
         seeded = params.seed is not None
-        source = f"{params.seed if seeded else entropy:x} {prompt_index} {sample_index}"
-        key = np.frombuffer(hashlib.blake2b(source.encode(), digest_size=8).digest(), "<u4")
         bias = params.logit_bias or {}
-        least, most = params.min_new_tokens, params.max_new_tokens or max_length
         penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
         floats = {
             name: getattr(params, name) for name in ("temperature", "top_p", "min_p", *penalties)
@@ -122,8 +119,6 @@ class SamplingBatch:
             "top_k": params.top_k,
             "bias_ids": list(bias),
             "stop_ids": params.stop_token_ids,
-            "min_lengths": min(prompt_length + least, max_length) if least else 0,
-            "max_lengths": min(prompt_length + most, max_length),
         }
         flags = {
             "shared_noise": shared_noise or seeded or params.temperature == 0,
@@ -133,7 +128,6 @@ class SamplingBatch:
         groups: list[tuple[dict[str, Any], type]] = [
             (floats | {"bias_values": biases}, np.float32),
             (integers, np.int32),
-            ({"key": key}, np.uint32),
             (flags, np.bool_),
         ]
         row: dict[str, Any] = {
@@ -141,6 +135,7 @@ class SamplingBatch:
             for values, dtype in groups
             for name, value in values.items()
         }
+        row |= own_fields(params, prompt_length, max_length, prompt_index, sample_index, entropy)
         return cls(**row, top_width=_bucket(params.logprobs or 0, TOP_WIDTH))
 
     @classmethod
@@ -201,6 +196,26 @@ _STAGES: dict[str, Callable[[SamplingBatch], Any]] = {
     "ratio": lambda rows: ~rows.shared_noise,
     "logprobs": lambda rows: rows.wants_logprobs,
 }
+
+
+def own_fields(
+    params: SamplingParams,
+    prompt_length: int,
+    max_length: int,
+    prompt_index: int,
+    sample_index: int,
+    entropy: int,
+) -> dict[str, Any]:
+    """The fields in which requests with the same settings differ. See `for_request`."""
+    source = f"{entropy if params.seed is None else params.seed:x} {prompt_index} {sample_index}"
+    key = np.frombuffer(hashlib.blake2b(source.encode(), digest_size=8).digest(), "<u4")
+    least, most = params.min_new_tokens, params.max_new_tokens or max_length
+    shortest = min(prompt_length + least, max_length) if least else 0
+    return {
+        "key": np.array([key], np.uint32),
+        "min_lengths": np.array([shortest], np.int32),
+        "max_lengths": np.array([min(prompt_length + most, max_length)], np.int32),
+    }
 
 
 def _bucket(size: int, smallest: int) -> int:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints import Tokenizer
-from specjax.prompts import Prompt, Row, as_conversation, is_conversation
+from specjax.checkpoints.chat import chat_variables
+from specjax.prompts import Row, is_conversation
 from specjax.training.chat import chat_document
 from specjax.training.store import Document
 
@@ -22,20 +23,17 @@ class RowEncoder:
 
     def encode(self, row: Row, regenerate: bool = False) -> tuple[Document, bool]:
         """The row's tokens, and whether they are a prompt that still needs its answer."""
-        tokenized = row.data.get("input_ids") is not None
-        prompt = [] if tokenized else row.prompt(keep_answer=not regenerate)
-        try:
-            if tokenized:
-                return self._tokenized(row.data), False
-            extras = dict(self._template_kwargs)
-            if isinstance(tools := row.data.get("tools"), list):
-                extras["tools"] = tools
-            if not regenerate and _has_answer(prompt):
-                return chat_document(self._text_tokenizer(), prompt, extras), False  # type: ignore[arg-type]
-            token_ids = self._checked_ids("prompt", self._prompt_ids(prompt, extras))
+        with row.naming():
+            if "input_ids" in row.fields:
+                return self._tokenized(row.fields), False
+            extras = self._template_kwargs
+            stored = row.prompt(keep_answer=True)
+            continues = chat_variables(stored, extras).get("continue_final_message")  # type: ignore[arg-type]
+            if not regenerate and not continues and _has_answer(stored):
+                return chat_document(self._text_tokenizer(), stored, extras), False  # type: ignore[arg-type]
+            prompt = row.prompt_for(self._tokenizer, extras=extras)
+            token_ids = self._checked_ids("prompt", self._prompt_ids(prompt))
             return Document(token_ids, np.zeros(len(token_ids), bool)), True
-        except ValueError as error:
-            raise ValueError(f"{row.where}: {error}") from None
 
     def _tokenized(self, data: Mapping[str, Any]) -> Document:
         token_ids, mask = self._checked_ids("input_ids", data["input_ids"]), data.get("loss_mask")
@@ -51,13 +49,10 @@ class RowEncoder:
             )
         return Document(token_ids, np.array(mask, bool))
 
-    def _prompt_ids(self, prompt: Prompt, extras: Mapping[str, Any]) -> Any:
-        if not isinstance(prompt, str) and not is_conversation(prompt):
-            return prompt
-        tokenizer = self._text_tokenizer()
-        if isinstance(prompt, str) and not tokenizer.has_chat_template:
-            return tokenizer.encode(prompt)
-        return tokenizer.encode_chat(as_conversation(prompt), **extras)
+    def _prompt_ids(self, prompt: Any) -> Any:
+        if is_conversation(prompt):
+            return self._text_tokenizer().encode_chat(prompt, **self._template_kwargs)
+        return self._text_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
 
     def _text_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

@@ -38,12 +38,14 @@ def engine(folder):
 
 
 @pytest.fixture
-def run(engine, capsys, monkeypatch, tmp_path):
+def run(engine, folder, capsys, monkeypatch, tmp_path):
     """Runs a command on the shared engine, and records what it asked `load` for."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, stdin=b""):
         loads = []
+        if "--input" in arguments and "--model" not in arguments:  # A job reads its files.
+            arguments = (*arguments, "--model", folder)
         monkeypatch.setattr(startup, "load", lambda **options: loads.append(options) or engine)
         (tmp_path / "stdin").write_bytes(stdin)
         with (tmp_path / "stdin").open() as file, pytest.raises(SystemExit) as exit:

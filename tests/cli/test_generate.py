@@ -154,3 +154,18 @@ def test_train_reads_its_config_and_passes_the_mesh(run, monkeypatch, tmp_path):
     assert run("train", config, "--mesh", "data=2").code == 0
     [(settings, mesh)] = calls
     assert (settings.steps, dict(mesh.shape)) == (5, {"data": 2})
+
+
+def test_chat_takes_a_templates_options_as_transformers_does(engine):
+    prefilled = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "w"}]
+    assert engine.chat([prefilled], continue_final_message=True)[0].text == "xyz"
+    assert engine.chat([prefilled], chat_template="{{ 'x' }}")[0].text == "yz"
+    with pytest.raises(ValueError, match="tools needs a conversation"):
+        engine.generate("a", tools=[{}])
+
+
+def test_requests_share_one_copy_of_a_bias(engine):
+    bias = {"logit_bias": dict.fromkeys(range(200), 0.5)}
+    first, second = engine._requests.make([[1], [2, 3]], None, bias)
+    assert first.sampling.bias_values is second.sampling.bias_values
+    assert first.sampling.key.tolist() != second.sampling.key.tolist()
