@@ -20,7 +20,7 @@ from specjax.prompts import (
     read_rows,
     refuse_rows,
 )
-from specjax.sampling.params import UNSET, settings_per_prompt
+from specjax.sampling.params import UNSET, SamplingParams, settings_per_prompt
 
 OVERALL = "overall"
 SPEC_BENCH_NEW_TOKENS = 1024

@@ -165,9 +165,9 @@ def test_every_field_is_used_or_passed_on():
         Row({"max_new_tokens": 1, "max_tokens": 2}, "here").sampling()
 
 
-NAMES = st.sampled_from(
-    ["messages", "prompt", "turns", "question", "context", "history", "system", "tools", "body", "custom_id", "role", "content", "from", "value", "tool_calls", "function", "name", "arguments", "type", "text", "user", "assistant", "tool", "n", "seed"]
-)
+KEYS = """messages prompt turns question context history system tools body custom_id role content
+from value tool_calls function name arguments type text user assistant tool n seed"""
+NAMES = st.sampled_from(KEYS.split())
 JSON = st.recursive(
     st.none() | st.integers(-1, 99) | st.floats() | NAMES | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4),

@@ -46,7 +46,7 @@ def render_chat(
     return _continue(render, turns, continued if isinstance(continued, str) else "content")
 
 
-def chat_variables(messages: Messages, extras: Mapping[str, Any]) -> dict[str, Any]:
+def chat_variables(messages: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
     return {**extras, **getattr(messages, "variables", {})}
 
 
@@ -138,7 +138,7 @@ def _continue(render: Render, turns: list[Message], field: str) -> str:
     """The text up to the end of the last message's `field`, without what would close the turn."""
     *earlier, last = turns
     ending, value = f"{MARKER} ", last.get(field)
-    if isinstance(value, list) and value[-1].get("type") == "text":
+    if isinstance(value, list) and _are_parts(value[-1:]):
         marked: Any = [*value[:-1], {"type": "text", "text": value[-1]["text"] + ending}]
     elif isinstance(value, str):
         marked = value + ending

@@ -128,10 +128,10 @@ class JobOutput:
             return False
         if record.get("id") != rows.id(index):
             return False
-        if is_released_fingerprint(rows, index, record.get("fingerprint")):
+        if record.get("fingerprint") != rows.fingerprint(index):
+            if not is_released_fingerprint(rows, index, record.get("fingerprint")):
+                return False
             self._is_released = True
-        elif record.get("fingerprint") != rows.fingerprint(index):
-            return False
         length = record.get("prompt_tokens", 0) + len(record.get("token_ids", ()))
         self._longest = max(self._longest, length)
         self.max_length = record.get("max_length", self.max_length)

@@ -50,7 +50,8 @@ def is_absent(value: Any) -> bool:
 def read_messages(messages: Any) -> list[Message]:
     """New messages with `role` and `content`. Keys that only a template knows are kept."""
     turns = _decoded(messages)
-    columns = list(turns.values()) if isinstance(turns, Mapping) else [None]  # As Arrow has them.
+    # Arrow keeps a list of messages as columns.
+    columns: list[Any] = list(turns.values()) if isinstance(turns, Mapping) else [None]
     if all(isinstance(x, list) and len(x) == len(columns[0]) for x in columns):
         turns = [dict(zip(turns, values)) for values in zip(*columns)]
     if not isinstance(turns, list | tuple) or not turns:

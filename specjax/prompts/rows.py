@@ -168,7 +168,7 @@ class Row:
 
     def _inputs(self) -> dict[str, str]:
         """Alpaca's `input`, Dolly's or SQuAD's `context`, or Self-Instruct's first instance."""
-        given = {name: self.fields[name] for name in ("input", "context") if name in self.fields}
+        given = {name: x for name, x in self.fields.items() if name in ("input", "context")}
         match self.fields:
             case {"instances": [{"input": first}, *_]}:
                 given = {"instances[0]": first, **given}

@@ -1,7 +1,6 @@
 """Which tokens of a conversation are the assistant's, found from the chat template itself."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from itertools import dropwhile
 from typing import Any
 
@@ -21,7 +20,11 @@ def chat_document(
 ) -> Document:
     """The conversation's tokens, with each answer and the token that ends its turn supervised."""
     variables = chat_variables(messages, extras) | {"add_generation_prompt": False}
-    turns, render = read_messages(messages), partial(tokenizer.render_chat, **variables)
+
+    def render(turns: list[Message]) -> str:
+        return tokenizer.render_chat(turns, **variables)
+
+    turns = read_messages(messages)
     text = render(turns)
     try:
         encoding = tokenizer.backend.encode(text, add_special_tokens=False)

@@ -28,7 +28,7 @@ class RowEncoder:
                 return self._tokenized(row.fields), False
             extras = self._template_kwargs
             stored = row.prompt(keep_answer=True)
-            continues = chat_variables(stored, extras).get("continue_final_message")  # type: ignore[arg-type]
+            continues = chat_variables(stored, extras).get("continue_final_message")
             if not regenerate and not continues and _has_answer(stored):
                 return chat_document(self._text_tokenizer(), stored, extras), False  # type: ignore[arg-type]
             prompt = row.prompt_for(self._tokenizer, extras=extras)
