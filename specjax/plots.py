@@ -7,7 +7,6 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,7 +15,7 @@ import numpy as np
 from specjax.attention import BlockMask
 from specjax.benchmark import BenchResult
 from specjax.decoding import Completion, Engine
-from specjax.prompts import is_conversation, read_rows
+from specjax.prompts import is_conversation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -142,10 +141,13 @@ def block_mask(mask: BlockMask, b: int = 0, h: int = 0) -> "Figure":
 
 
 def training_curves(output: str | os.PathLike[str]) -> "Figure":
-    """Loss, accepted length and learning rate, from a training run's `output` folder."""
+    """Loss, accepted length and learning rate, from a training run's `output` folder or bucket."""
+    # Training brings Orbax and optax, which the other pictures do without.
+    from specjax.training.metrics_log import read_metrics
+
     splits = defaultdict(list)
-    for row in read_rows(Path(output) / "metrics.jsonl"):
-        splits[row.data["split"]].append(row.data)
+    for record in read_metrics(output):
+        splits[record["split"]].append(record)
     figure, panels = _figure(11, 3.2, ncols=len(_CURVES))
     for axes, (metric, title) in zip(panels, _CURVES.items()):
         for split, records in splits.items():

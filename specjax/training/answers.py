@@ -1,16 +1,17 @@
 """The target's own answers to prompts, generated in batches and kept as they finish."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 
 from specjax.decoding import Engine
+from specjax.journal import Journal, Record
 from specjax.sampling import SamplingParams
-from specjax.training.run_folder import is_leader, wait_for_all
+from specjax.training.hosts import as_the_leader_has_it, is_leader, wait_for_all
+from specjax.training.journals import resume_journal
+from specjax.training.storage import AnyPath
 from specjax.training.store import Document, TokenStore, writing
 
 _PROMPTS_AT_ONCE = 4096
@@ -20,37 +21,41 @@ def generate_answers(
     engine: Engine,
     prompts: TokenStore,
     params: SamplingParams,
-    path: Path,
+    path: AnyPath,
+    vocab_size: int,
+    check_held: Callable[[], None],
     progress: Callable[[int], None],
 ) -> None:
     """Writes a store of each prompt with its answer, going on from any earlier attempt.
 
-    Answers first go to a JSON Lines file beside it, which is itself valid training data.
+    Answers first go to a journal beside it, which is itself valid training data.
     """
-    journal = path.with_suffix(".jsonl")
-    places, size = _read_journal(journal)
-    wait_for_all("journal read")
-    missing = [index for index in range(len(prompts)) if index not in places]
-    with journal.open("ab") if is_leader() else nullcontext() as file:
-        if file:
-            file.truncate(size)
-        for done, (index, line) in enumerate(
-            _answer(engine, prompts, missing, params), len(places)
-        ):
-            places[index], size = size, size + len(line)
-            if file:
-                file.write(line)
-                file.flush()
-            progress(done + 1)
-    if is_leader():
-        _store_in_order(journal, places, path)
-    wait_for_all("answers stored")
+    answered = np.zeros(len(prompts), bool)
+
+    def keep(record: Record) -> bool:
+        if not _is_answer(record, prompts, vocab_size) or answered[record["index"]]:
+            return False
+        answered[record["index"]] = True
+        return True
+
+    opened = resume_journal(path.with_suffix(".jsonl"), keep, check_held)
+    with opened if is_leader() else nullcontext() as journal:
+        missing = np.flatnonzero(~as_the_leader_has_it(answered)).tolist()
+        records = _answer(engine, prompts, missing, params)
+        for done, record in enumerate(records, len(prompts) - len(missing) + 1):
+            if journal:
+                journal.append([record])
+            progress(done)
+        if journal:
+            journal.sync()
+            _store_in_order(journal, path)
+    wait_for_all("answers stored", path)
 
 
 def _answer(
     engine: Engine, prompts: TokenStore, indices: list[int], params: SamplingParams
-) -> Iterator[tuple[int, bytes]]:
-    """Each prompt's index and journal line. A seed per prompt makes resuming change nothing."""
+) -> Iterator[Record]:
+    """A seed per prompt makes resuming change nothing."""
 
     def own_params(index: int) -> SamplingParams:
         if params.seed is None:
@@ -62,29 +67,31 @@ def _answer(
         group = indices[start : start + _PROMPTS_AT_ONCE]
         token_ids = [prompts[index].token_ids.tolist() for index in group]
         for place, answer in engine.completions(token_ids, params=list(map(own_params, group))):
-            row = {
+            yield {
                 "index": group[place],
                 "input_ids": token_ids[place] + answer.token_ids,
                 "loss_mask": [0] * len(token_ids[place]) + [1] * len(answer.token_ids),
             }
-            yield group[place], (json.dumps(row, separators=(",", ":")) + "\n").encode()
 
 
-def _read_journal(journal: Path) -> tuple[dict[int, int], int]:
-    """Where each answer's line starts, and where the last whole line ends."""
-    places, size = {}, 0
-    if journal.exists():
-        with journal.open("rb") as file:
-            for line in file:
-                if line.endswith(b"\n"):
-                    places[json.loads(line)["index"]] = size
-                    size += len(line)
-    return places, size
+def _is_answer(record: Record, prompts: TokenStore, vocab_size: int) -> bool:
+    """Damage can leave a line that is still JSON."""
+    match record:
+        case {"index": int(index), "input_ids": list(ids), "loss_mask": list(mask)}:
+            asked = mask.count(0)
+            return (
+                0 <= index < len(prompts)
+                and set(map(type, ids)) == {int}
+                and 0 <= min(ids) <= max(ids) < vocab_size
+                and mask == [0] * asked + [1] * (len(ids) - asked)
+                and len(mask) == len(ids)
+            )
+    return False
 
 
-def _store_in_order(journal: Path, places: dict[int, int], path: Path) -> None:
-    with journal.open("rb") as file, writing(path) as store:
-        for index in sorted(places):
-            file.seek(places[index])
-            row = json.loads(file.readline())
+def _store_in_order(journal: Journal, path: AnyPath) -> None:
+    starts = {entry.record["index"]: entry.start for entry in journal.entries() if entry.record}
+    with writing(path) as store:
+        for index in sorted(starts):
+            row = journal.read(starts[index])
             store.add(Document(np.array(row["input_ids"]), np.array(row["loss_mask"], bool)))

@@ -1,19 +1,18 @@
-"""The settings of a training run, and the YAML file that holds them."""
+"""The settings of a training run."""
 
 import difflib
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-import yaml
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from specjax.drafters.learned.config import KINDS, check_options
-
-MAX_CONFIG_BYTES = 2**20
+from specjax.paths import local_path
+from specjax.training.config_file import MaybeThousands, read_yaml
+from specjax.training.storage import AnyPath, output_path
 
 LossName = Literal["kl_div", "rkl", "jsd", "ce", "tv", "nla", "lk_hybrid"]
 
@@ -24,23 +23,48 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-def _expanded(value: Any) -> Any:
-    if value == "":
-        raise ValueError("expected a name or a path, found an empty text")
-    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
+def _whole(value: Any) -> Any:
+    is_text = isinstance(value, str)
+    if isinstance(value, MaybeThousands) or (is_text and value.strip().endswith(".000")):
+        found = value if is_text else f"{value:.3f}"
+        raise ValueError(f"{found} is ambiguous; write a whole number without the dot")
+    return _not_a_flag(value)
+
+
+def _path_text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError(f"expected a name or a path, found {value!r:.60}")
+    return os.fspath(value)
+
+
+def _local(value: Any) -> str:
+    local_path(text := _path_text(value), "it")
+    return os.path.expanduser(text)
 
 
 def _found(path: Any, info: pydantic.ValidationInfo) -> Any:
     """An input beside the YAML file if there is one, and else the name as it was given."""
     beside = (info.context or Path()) / path
-    return type(path)(beside.resolve()) if beside.exists() else path
+    return type(path)(beside.resolve()) if os.path.exists(beside) else path
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
+def _flags_unquoted(settings: dict[str, Any]) -> dict[str, Any]:
+    for key, value in settings.items():
+        if isinstance(value, str) and value.strip(" ,;").lower() in ("true", "false"):
+            raise ValueError(
+                f"{key} is the text {value!r}, which a template takes for neither true nor false; "
+                "write the bare word"
+            )
+    return settings
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
+Settings = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-ModelName = Annotated[str, BeforeValidator(_expanded), AfterValidator(_found)]
+ModelName = Annotated[str, BeforeValidator(_local), AfterValidator(_found)]
 
 
 class Section(pydantic.BaseModel):
@@ -104,7 +128,7 @@ class DrafterSettings(Section, extra="allow"):
 class DataFile(Section):
     """One JSON Lines file."""
 
-    path: Annotated[Path, BeforeValidator(_expanded), AfterValidator(_found)]
+    path: Annotated[Path, BeforeValidator(_local), AfterValidator(_found)]
     weight: Positive = 1.0
     """How often an epoch goes through the file."""
     max_rows: Count | None = None
@@ -164,25 +188,30 @@ class TrainConfig(Section):
         BeforeValidator(lambda files: files if isinstance(files, list | tuple) else [files]),
     ]
     steps: Count
-    output: Annotated[Path, BeforeValidator(_expanded)]
+    output: Annotated[
+        AnyPath,
+        BeforeValidator(lambda path: output_path(_path_text(path))),
+        PlainSerializer(str, when_used="json"),
+    ]
+    """A `pathlib.Path`, or for `gs://` an `etils.epath.Path`."""
 
-    sequence_length: Annotated[int, Field(ge=8, le=2**20)] = 2048
+    sequence_length: Annotated[int, Field(ge=8, le=2**20), BeforeValidator(_whole)] = 2048
     batch_size: Count | None = None
     """Packed sequences per update; by default one for each data replica."""
     dtype: Literal["bfloat16", "float32"] | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)] = 0
     loss: LossSettings = LossSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
-    generation: dict[str, Any] = {}
+    generation: Settings = {}
     """Sampling settings for the target's answers."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[Settings, AfterValidator(_flags_unquoted)] = {}
     held_out: Share = 0.02
 
     eval_every: Count = 200
     save_every: Count = 200
     reuse_gib: NonNegative = 4.0
     """Host memory that may keep the target's hidden states for later epochs."""
-    mesh: dict[str, int] | None = None
+    mesh: dict[str, Whole] | None = None
     distributed: bool = False
 
     @pydantic.field_validator("data")
@@ -196,10 +225,11 @@ class TrainConfig(Section):
 def read_config(source: TrainConfig | Mapping[str, Any] | str | os.PathLike[str]) -> TrainConfig:
     """The checked settings from a YAML file or a mapping of the same keys."""
     if isinstance(source, TrainConfig):
-        return source
+        # `model_copy` checks nothing.
+        return source.model_copy(update={"output": output_path(source.output)})
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        return _validated(_read_yaml(path), str(path), path.parent)
+        path = local_path(source, "the config")
+        return _validated(read_yaml(path), str(path), path.parent)
     return _validated(source, "config", Path())
 
 
@@ -222,34 +252,3 @@ def _describe(error: Mapping[str, Any]) -> str:
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}".removeprefix(": ")
     return f"{key}: {error['msg']}, found {error['input']!r:.60}"
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number, as YAML 1.2 does, and refuses a repeated key."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                problem = f"the key {key.value!r} is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
-
-
-def _read_yaml(path: Path) -> Any:
-    try:
-        if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
-            raise ValueError(f"{path} has {size:,} bytes; a config may have {MAX_CONFIG_BYTES:,}")
-        # Given bytes, PyYAML reads the byte-order mark itself.
-        with path.open("rb") as file:
-            return yaml.load(file, _Loader)
-    except OSError as error:
-        raise ValueError(f"cannot read the config {path}: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid YAML in UTF-8: {error}") from None

@@ -13,10 +13,12 @@ import optax
 from jax.experimental import multihost_utils
 
 from specjax.report import progress_bar, say
+from specjax.training.checkpoints import Checkpoints
 from specjax.training.config import TrainConfig
 from specjax.training.metrics import means
+from specjax.training.metrics_log import MetricsLog, open_metrics
 from specjax.training.packing import Corpus
-from specjax.training.run_folder import Checkpoints, MetricsLog
+from specjax.training.run_folder import RunFolder
 from specjax.training.trainer import Trainer
 
 
@@ -30,15 +32,15 @@ class Loop:
     def __init__(
         self,
         config: TrainConfig,
+        folder: RunFolder,
         trainer: Trainer,
         corpus: Corpus,
         schedule: optax.Schedule,
     ) -> None:
         self._config, self._trainer, self._corpus = config, trainer, corpus
         self._batch_size, self._schedule = trainer.batch_size, jax.jit(schedule)
-        self._checkpoints = Checkpoints(config.output)
+        self._folder, self._checkpoints = folder, Checkpoints(folder.path)
         self._start = self._checkpoints.step or 0
-        self._log = MetricsLog(config.output, self._start)
         self._evaluation_packs = corpus.evaluation_packs()
         self._split = "held_out" if corpus.held_out else "train_sample"
         self._evaluated: dict[str, float] = {}
@@ -46,27 +48,30 @@ class Loop:
     def run(self) -> dict[str, float]:
         """Trains, and returns the last evaluation's metrics."""
         steps = self._config.steps
-        with _deferred_signals() as received, closing(self._checkpoints):
+        with (
+            _deferred_signals() as received,
+            closing(self._checkpoints),
+            open_metrics(self._folder, self._start) as log,
+        ):
             self._resume()
             with progress_bar("Training", steps, self._start) as advance:
                 for step in range(self._start, steps):
-                    advance(step + 1, self._describe(self._take_step(step, received)))
+                    advance(step + 1, self._describe(self._take_step(step, log, received)))
             if self._start == steps:
                 return self._evaluate(steps)
-            self._checkpoints.save(steps, self._trainer.state)
+            self._save(steps, log)
             return self._evaluated
 
+    def _save(self, step: int, log: MetricsLog) -> None:
+        log.sync()  # A resumed run does not write these steps' lines again.
+        self._checkpoints.save(step, self._trainer.state)
+
     def _resume(self) -> None:
-        if self._start > self._config.steps:
-            raise ValueError(
-                f"output {self._config.output} holds a run of {self._start} steps, and `steps` is "
-                f"{self._config.steps}; raise it, or choose a new folder"
-            )
         if self._start:
             self._trainer.state = self._checkpoints.restore(self._trainer.state)
             say(f"Resuming from step {self._start}.")
 
-    def _take_step(self, step: int, received: list[int]) -> dict[str, float]:
+    def _take_step(self, step: int, log: MetricsLog, received: list[int]) -> dict[str, float]:
         """One update. The state before it is saved only once its loss has proved finite."""
         config, began = self._config, time.perf_counter()
         positions = range(step * self._batch_size, (step + 1) * self._batch_size)
@@ -75,7 +80,7 @@ class Loop:
         self._check_finite(step, values)
         stop = _agreed(received)
         if step > self._start and (stop or step % config.save_every == 0):
-            self._checkpoints.save(step, self._trainer.state)
+            self._save(step, log)
         if stop:
             say(f"Stopping at step {step}. The same command resumes.")
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
@@ -84,10 +89,10 @@ class Loop:
         tokens = sum(map(self._corpus.count_tokens, packs))
         values["tokens_per_second"] = tokens / (time.perf_counter() - began)
         values["learning_rate"] = float(self._schedule(step))
-        self._log.write(step + 1, "train", values)
+        log.write(step + 1, "train", values)
         if (step + 1) % config.eval_every == 0 or step + 1 == config.steps:
             self._evaluated = self._evaluate(step + 1)
-            self._log.write(step + 1, self._split, self._evaluated)
+            log.write(step + 1, self._split, self._evaluated)
         return values
 
     def _evaluate(self, step: int) -> dict[str, float]:

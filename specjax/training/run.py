@@ -2,7 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+import shlex
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +14,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from specjax.checkpoints import Checkpoint, load_model
+from specjax.checkpoints.files import CONFIG, WEIGHTS
 from specjax.decoding import load
 from specjax.drafters import load_drafter
-from specjax.drafters.learned import DraftNetwork, save_network, serve_command
+from specjax.drafters.learned import DrafterConfig, DraftNetwork, save_network, serve_command
 from specjax.models import Decoder
+from specjax.models.decoder import EMBEDDING
 from specjax.models.replicas import count_replicas
 from specjax.models.sharding import (
     auto_mesh,
@@ -26,17 +31,18 @@ from specjax.models.sharding import (
 from specjax.report import say
 from specjax.sampling import SamplingParams
 from specjax.training.config import TrainConfig, read_config
-from specjax.training.data import file_digest, prepare_corpus
+from specjax.training.data import prepare_corpus
+from specjax.training.hosts import is_leader, wait_for_all
+from specjax.training.identity import Digests, Identity
 from specjax.training.loop import Loop
 from specjax.training.networks import plan_network
 from specjax.training.objectives import Objective, create_objective
 from specjax.training.optimizer import create_optimizer, create_schedule
 from specjax.training.packing import Corpus
-from specjax.training.run_folder import claim, wait_for_all
+from specjax.training.run_folder import RunFolder
+from specjax.training.storage import AnyPath, absolute, copy, in_bucket
 from specjax.training.trainer import Trainer
 
-# These may change when a run resumes. With more `steps`, the schedule stretches.
-_FREE_KEYS = {"steps", "output", "eval_every", "save_every", "reuse_gib", "mesh", "distributed"}
 _MEASURED_PROMPTS, _MEASURED_TOKENS = 16, 128
 
 
@@ -44,7 +50,8 @@ _MEASURED_PROMPTS, _MEASURED_TOKENS = 16, 128
 class TrainResult:
     """A finished run. `specjax.load(target, drafter=result.output)` uses its drafter."""
 
-    output: Path
+    output: AnyPath
+    """A `pathlib.Path`. For `gs://` an `etils.epath.Path`, from which to copy the drafter."""
     steps: int
     metrics: dict[str, float]
     """The last evaluation, on held-out rows if the data could spare any."""
@@ -63,36 +70,82 @@ def train(
         mesh: Devices to train on, in place of the config's `mesh`.
 
     Raises:
-        ValueError: For a bad setting or row, or an `output` that holds something else.
+        ValueError: For a bad setting or row, or an `output` that holds something else or
+            cannot be written.
         FloatingPointError: If the loss stops being finite. The last checkpoint stays.
     """
     config = read_config(config)
     if config.distributed and not jax.distributed.is_initialized():
         jax.distributed.initialize()
     mesh = auto_mesh(mesh or create_mesh(config.mesh))
-    digests = [file_digest(file.path) for file in config.data]
     batch_size = _batch_size(config, mesh)
-    with claim(config.output, _identity(config, digests, mesh, batch_size)):
-        target = _load_target(config, mesh)
+    folder, checkpoint = RunFolder(config.output), Checkpoint(config.target)
+    digests, default_dtype = Digests.of(config, checkpoint), _default_dtype(checkpoint)
+    dtype = config.dtype or default_dtype
+    resolved = {"batch_size": batch_size, "dtype": dtype}
+    if config.drafter.start_from:
+        # Loaded weights order their rows by the devices of the model axis.
+        resolved["mesh.model"] = axes_size(mesh, model_axes(mesh))
+    with folder.claim(config, Identity(config, digests, resolved), default_dtype):
+        if earlier := folder.result_without_checkpoint(config.steps):
+            say(f"{config.output} already holds this run's drafter.")
+            return TrainResult(config.output, **earlier)
+        target = load_model(checkpoint, dtype=dtype, mesh=mesh)
         create_network = plan_network(config, target)
-        corpus = prepare_corpus(config, digests, target)
+        corpus = prepare_corpus(config, digests, target, folder.check_held)
         with use_mesh(target.mesh):
-            network, metrics = _fit(config, create_network(corpus), target, corpus, batch_size)
-            save_network(network, target, config.output)
-        wait_for_all("exported")
-        depth = network.config.chain_length
-        command = serve_command(network.config, config.target, config.output.resolve())
+            network, metrics = _fit(
+                config, folder, create_network(corpus), target, corpus, batch_size
+            )
+            _export(network, target, folder)
+        drafter = network.config
         del network
-        tokens_per_step = _measure(config.output, target, corpus, depth)
-    say(f"The engine makes {tokens_per_step:.2f} tokens per step with chains of {depth}.")
-    say(f"Use it:   specjax.load({config.target!r}, drafter={str(config.output.resolve())!r})")
-    if command:
-        say(f"Serve it: {command}")
+        with _drafter_on_disk(config.output) as export:
+            tokens_per_step = _measure(export, target, corpus, drafter.chain_length)
+        result = {"steps": config.steps, "metrics": metrics, "tokens_per_step": tokens_per_step}
+        folder.note_finished(result)
+    _say_how_to_use(config, drafter, tokens_per_step)
     return TrainResult(config.output, config.steps, metrics, tokens_per_step)
 
 
+def _export(network: DraftNetwork, target: Decoder, folder: RunFolder) -> None:
+    with tempfile.TemporaryDirectory() as export:
+        save_network(network, target, export)
+        if is_leader():
+            folder.publish(Path(export))
+    wait_for_all("exported", folder.path)
+
+
+@contextmanager
+def _drafter_on_disk(output: AnyPath) -> Iterator[Path]:
+    if not in_bucket(output):
+        yield output
+        return
+    with tempfile.TemporaryDirectory() as local:
+        for name in (CONFIG, WEIGHTS):
+            copy(output / name, Path(local, name))
+        yield Path(local)
+
+
+def _say_how_to_use(config: TrainConfig, drafter: DrafterConfig, tokens_per_step: float) -> None:
+    depth, folder = drafter.chain_length, str(absolute(config.output))
+    say(f"The engine makes {tokens_per_step:.2f} tokens per step with chains of {depth}.")
+    if in_bucket(config.output):
+        files, folder = [f"{folder}/{name}" for name in (CONFIG, WEIGHTS)], config.output.name
+        fetch = shlex.join(["gcloud", "storage", "cp", *files, f"{folder}/"])
+        say(f"Fetch it: mkdir {shlex.quote(folder)} && {fetch}")
+    say(f"Use it:   specjax.load({config.target!r}, drafter={folder!r})")
+    if command := serve_command(drafter, config.target, folder):
+        say(f"Serve it: {command}")
+
+
 def _fit(
-    config: TrainConfig, network: DraftNetwork, target: Decoder, corpus: Corpus, batch_size: int
+    config: TrainConfig,
+    folder: RunFolder,
+    network: DraftNetwork,
+    target: Decoder,
+    corpus: Corpus,
+    batch_size: int,
 ) -> tuple[DraftNetwork, dict[str, float]]:
     epochs = config.steps * batch_size / corpus.epoch_length
     say(f"{corpus}; {config.steps:,} steps of {batch_size} make {epochs:.3g} epochs.")
@@ -110,7 +163,7 @@ def _fit(
         batch_size,
         reuse_bytes=int(config.reuse_gib * 2**30) if reuses else 0,
     )
-    metrics = Loop(config, trainer, corpus, schedule).run()
+    metrics = Loop(config, folder, trainer, corpus, schedule).run()
     return trainer.network, metrics
 
 
@@ -123,28 +176,12 @@ def _check_learnable(objective: Objective, corpus: Corpus) -> None:
         )
 
 
-def _identity(
-    config: TrainConfig, digests: list[str], mesh: Mesh | None, batch_size: int
-) -> dict[str, Any]:
-    """What makes two runs the same. A data file counts by its content, wherever it lies."""
-    settings = config.model_dump(mode="json", exclude=_FREE_KEYS)
-    # A run that diverged goes on with gentler updates.
-    del settings["optimizer"]["learning_rate"], settings["optimizer"]["clip"]
-    settings["batch_size"] = batch_size
-    for file, digest in zip(settings["data"], digests):
-        file["path"] = f"sha256:{digest}"
-    if config.drafter.start_from:
-        # Loaded weights order their rows by the devices of the model axis.
-        settings["mesh.model"] = axes_size(mesh, model_axes(mesh))
-    return settings
-
-
-def _load_target(config: TrainConfig, mesh: Mesh | None) -> Decoder:
-    checkpoint = Checkpoint(config.target)
+def _default_dtype(checkpoint: Checkpoint) -> str:
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    if not stored and EMBEDDING in checkpoint.tensors:
+        stored = checkpoint.tensors[EMBEDDING].dtype.name
     # Gradients underflow in float16, which is also what a T4 would load for bfloat16.
-    dtype = config.dtype or ("bfloat16" if stored in ("float16", "bfloat16") else None)
-    return load_model(checkpoint, dtype=dtype, mesh=mesh)
+    return "bfloat16" if stored == "float16" else stored or "float32"
 
 
 def _batch_size(config: TrainConfig, mesh: Mesh | None) -> int:

@@ -1,146 +1,170 @@
-"""A run's `output` folder: whose it is, its checkpoints and its metrics."""
+"""A run's `output` folder: whose it is, and that nothing finished in it is lost."""
 
+import itertools
 import json
-import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
-import orbax.checkpoint as ocp
-from jax.experimental import multihost_utils
-from jaxtyping import PyTree
 
-from specjax.checkpoints.files import replacing
+from specjax.checkpoints.files import CONFIG, WEIGHTS
+from specjax.report import say
+from specjax.training import format1, storage
+from specjax.training.checkpoints import saved_step
+from specjax.training.config import TrainConfig
+from specjax.training.hosts import is_leader, wait_for_all
+from specjax.training.identity import Identity
+from specjax.training.storage import AnyPath, in_bucket, reaching, writing_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of everything in the folder but the exported drafter, which has its layout's own."""
 
-_RECORD, _LOCK, _CHECKPOINTS, _METRICS = "run.json", "run.lock", "checkpoints", "metrics.jsonl"
+METRICS = "metrics.jsonl"
+_RECORD, _LOCK, _EARLIER = "run.json", "run.lock", "earlier"
+_ADVICE = "choose a new or empty folder"
 
 
-def is_leader() -> bool:
-    """Of several processes that share a folder, only the first writes plain files."""
-    return jax.process_index() == 0
+class RunFolder:
+    """Making one refuses an `output` that holds other files or cannot be written."""
 
-
-def wait_for_all(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
-
-
-@contextmanager
-def claim(folder: Path, identity: Mapping[str, Any]) -> Iterator[None]:
-    """Holds `folder` for the run that `identity` describes, unless it is another's."""
-    identity = json.loads(json.dumps(identity))
-    _check_owner(folder, identity)
-    wait_for_all("checked")
-    with _locked(folder) if is_leader() else nullcontext():
+    def __init__(self, path: AnyPath) -> None:
+        self.path = path
+        self._token = uuid.uuid4().hex
+        self._record = self._read_record()
+        stray = Path(str(path))
+        if in_bucket(path) and not self._record and (stray / _RECORD).exists():
+            raise ValueError(
+                f"output {path} is empty, but an earlier specjax wrote this run to the local "
+                f"folder ./{stray}; copy that into the bucket to resume it, or move it away"
+            )
         if is_leader():
-            record = {"format_version": FORMAT_VERSION, "run": identity}
-            _replace_text(folder / _RECORD, json.dumps(record, indent=2) + "\n")
-        yield
+            storage.check_writable(path)
 
+    @contextmanager
+    def claim(self, config: TrainConfig, identity: Identity, default_dtype: str) -> Iterator[None]:
+        """Holds the folder for this run, unless that would cost another run's work."""
+        with self._locked() if is_leader() and not in_bucket(self.path) else nullcontext():
+            self._record = self._read_record()
+            self._check_resumable(config, identity, default_dtype)
+            wait_for_all("checked", self.path)
+            if is_leader() and in_bucket(self.path):
+                (self.path / _LOCK).write_text(self._token)
+            self._note(format_version=FORMAT_VERSION, run=identity.settings)
+            yield
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"output {folder} is in use by a run that is still going") from None
-    except OSError as error:
-        raise ValueError(f"cannot write to output {folder}: {error.strerror}") from None
-    with lock:
-        yield
+    def check_held(self) -> None:
+        """A bucket cannot tell a killed run from a living one, so there the newest run wins."""
+        if is_leader() and in_bucket(self.path) and (self.path / _LOCK).read_text() != self._token:
+            raise ValueError(f"output {self.path} has been taken over by a newer run")
 
+    def result_without_checkpoint(self, steps: int) -> Mapping[str, Any] | None:
+        """What a run of these steps reported, if only its drafter is left."""
+        finished = self._record.get("finished", {})
+        is_done = finished.get("steps") == steps and (self.path / CONFIG).exists()
+        return finished if is_done and saved_step(self.path) != steps else None
 
-def _check_owner(folder: Path, identity: Mapping[str, Any]) -> None:
-    advice = "choose a new or empty folder"
-    if folder.is_file():
-        raise ValueError(f"output {folder} is a file; {advice}")
-    names = {path.name for path in folder.glob("*")} - {_LOCK, f"{_RECORD}.partial"}
-    if not names:
-        return
-    try:
-        record = json.loads((folder / _RECORD).read_bytes())
-        version, earlier = record["format_version"], record["run"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise ValueError(f"output {folder} holds other files ({min(names)}); {advice}") from None
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"output {folder} is in format {version}, and this specjax reads format "
-            f"{FORMAT_VERSION}; go on with the version that wrote it, or {advice}"
-        )
-    # An attempt that saved no weights, say for a typo, leaves the folder to the next one.
-    has_weights = "config.json" in names or any(folder.glob(f"{_CHECKPOINTS}/*[0-9]"))
-    changed = [key for key, value in identity.items() if earlier.get(key) != value]
-    if has_weights and changed:
-        key = changed[0]
-        raise ValueError(
-            f"output {folder} holds another run: its `{key}` is {earlier.get(key)}, not "
-            f"{identity[key]}. Restore that to resume it, or {advice}"
-        )
+    def note_finished(self, result: Mapping[str, Any]) -> None:
+        self._note(finished=result)
 
+    def publish(self, export: Path) -> None:
+        """Copies a local export into the folder. Another drafter that stood there is kept."""
+        self.check_held()
+        present = [name for name in (WEIGHTS, CONFIG) if (self.path / name).exists()]
+        if WEIGHTS in present and storage.same_bytes(export / WEIGHTS, self.path / WEIGHTS):
+            if CONFIG not in present:
+                storage.copy(export / CONFIG, self.path / CONFIG)
+            return
+        if present:
+            self.set_aside(*present)
+        if CONFIG in present:
+            # It comes last, so that it never describes other weights.
+            (self.path / CONFIG).unlink()
+        for name in (WEIGHTS, CONFIG):
+            storage.copy(export / name, self.path / name)
 
-class Checkpoints:
-    """The newest training state. A save runs in the background and appears whole or not at all."""
+    def set_aside(self, *names: str) -> None:
+        """Copies files that are about to be replaced to a new folder under `earlier`."""
+        folders = (self.path / _EARLIER / str(number) for number in itertools.count(1))
+        folder = next(folder for folder in folders if not folder.exists())
+        for name in names:
+            storage.copy(self.path / name, folder / name)
+        say(f"Kept the earlier {' and '.join(names)} in {folder}.")
 
-    def __init__(self, folder: Path) -> None:
-        directory = (folder / _CHECKPOINTS).resolve()
-        if is_leader():
-            for interrupted in directory.glob("*.orbax-checkpoint-tmp*"):
-                shutil.rmtree(interrupted)
-        wait_for_all("cleaned")
-        self._manager = ocp.CheckpointManager(
-            directory, options=ocp.CheckpointManagerOptions(max_to_keep=1)
-        )
+    def _note(self, **entries: Any) -> None:
+        record = self._record | entries
+        if is_leader() and record != self._record:
+            self.check_held()
+            with writing_whole(self.path / _RECORD) as file:
+                file.write(json.dumps(record, indent=2).encode() + b"\n")
+        self._record = record
 
-    @property
-    def step(self) -> int | None:
-        return self._manager.latest_step()
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with reaching(self.path):
+            try:
+                lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+            except filelock.Timeout:
+                problem = f"output {self.path} is in use by a run that is still going"
+                raise ValueError(problem) from None
+        with lock:
+            yield
 
-    def save(self, step: int, state: PyTree) -> None:
-        if step != self.step:
-            self._manager.save(step, args=ocp.args.StandardSave(_named_leaves(state)), force=True)
+    def _read_record(self) -> dict[str, Any]:
+        """Empty for a folder that holds nothing."""
+        with reaching(self.path):
+            storage.forget_listings(self.path)
+            is_file = self.path.is_file()
+            names = {path.name for path in self.path.glob("*")}
+            text = (self.path / _RECORD).read_bytes() if _RECORD in names else b""
+        if is_file:
+            raise ValueError(f"output {self.path} is a file; {_ADVICE}")
+        # A console makes a bucket's folder as an object of the folder's own name.
+        own = {self.path.name} if in_bucket(self.path) else set()
+        if not (names := names - own - {_LOCK, storage.PROBE, f"{_RECORD}.partial"}):
+            return {}
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError):
+            record = None
+        match record:
+            case {"format_version": 1 | 2, "run": {}} if isinstance(
+                record.get("finished", {}), dict
+            ):
+                return record
+            case {"format_version": version} if version not in (1, 2):
+                raise ValueError(
+                    f"output {self.path} is in format {version}, and this specjax reads up to "
+                    f"{FORMAT_VERSION}; go on with the version that wrote it, or {_ADVICE}"
+                )
+        raise ValueError(f"output {self.path} holds other files ({min(names)}); {_ADVICE}")
 
-    def restore(self, like: PyTree) -> PyTree:
-        """The saved state in the shardings of `like`, which may be on another mesh."""
-        named = _named_leaves(like)
-        restored = self._manager.restore(self.step, args=ocp.args.StandardRestore(named))
-        return jax.tree.unflatten(jax.tree.structure(like), [restored[name] for name in named])
-
-    def close(self) -> None:
-        """Waits for the save in progress."""
-        self._manager.close()
-
-
-def _named_leaves(state: PyTree) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(state)
-    }
-
-
-class MetricsLog:
-    """One JSON object a line. Lines from steps that a resumed run repeats are dropped."""
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self._path = folder / _METRICS
-        if is_leader() and self._path.exists():
-            # A kill can leave half a line at the end.
-            whole = self._path.read_text().split("\n")[:-1]
-            kept = [line + "\n" for line in whole if json.loads(line)["step"] <= first_step]
-            _replace_text(self._path, "".join(kept))
-
-    def write(self, step: int, split: str, values: Mapping[str, float]) -> None:
-        if is_leader():
-            with self._path.open("a") as file:
-                print(json.dumps({"step": step, "split": split, **values}), file=file)
-
-
-def _replace_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text)
+    def _check_resumable(self, config: TrainConfig, identity: Identity, default_dtype: str) -> None:
+        saved, finished = saved_step(self.path), self._record.get("finished", {}).get("steps")
+        has_finished = finished or any((self.path / name).exists() for name in (CONFIG, WEIGHTS))
+        if not saved and not has_finished:
+            # An attempt that saved no weights, say for a typo, leaves the folder to the next one.
+            return
+        stored = self._record["run"]
+        if self._record["format_version"] == 1:
+            stored = format1.upgraded(stored, config, identity.settings, default_dtype)
+        if difference := identity.difference(stored):
+            raise ValueError(
+                f"output {self.path} holds another run: {difference}. Restore that to resume it, "
+                f"or {_ADVICE}"
+            )
+        if saved and saved > config.steps:
+            raise ValueError(
+                f"output {self.path} holds a run of {saved} steps, and `steps` is "
+                f"{config.steps}; raise it, or {_ADVICE}"
+            )
+        is_behind = not saved or saved < (finished or 0)
+        if is_behind and not self.result_without_checkpoint(config.steps):
+            length = f" of {finished} steps" if finished else ""
+            raise ValueError(
+                f"output {self.path} holds a finished run{length} without its last checkpoint, so "
+                f"it cannot resume; {_ADVICE}, and name the finished drafter as "
+                "`drafter.start_from` to train it further"
+            )

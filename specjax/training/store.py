@@ -1,15 +1,15 @@
 """Tokenized documents on disk, so that a data set need not fit in memory."""
 
 import array
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from specjax.checkpoints.files import replacing
+from specjax.training.storage import AnyPath, on_disk, size_of, writing_whole
 
 
 class Document(NamedTuple):
@@ -22,12 +22,13 @@ class Document(NamedTuple):
 class TokenStore:
     """Documents end to end in a memory-mapped file. A word is a token id and its mask bit."""
 
-    def __init__(self, path: Path) -> None:
-        self._offsets = np.load(_index(path))
+    def __init__(self, path: AnyPath) -> None:
+        self._offsets = _read_offsets(path)
         self.lengths = np.diff(self._offsets)
-        self._words: np.ndarray = (
-            np.memmap(path, np.uint32, "r") if self._offsets[-1] else np.empty(0)
-        )
+        self._words: np.ndarray = np.empty(0)
+        if self._offsets[-1]:
+            with on_disk(path) as file:
+                self._words = np.memmap(file, np.uint32, "r")
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -44,8 +45,12 @@ class TokenStore:
         return counts[1::2]
 
     @staticmethod
-    def exists(path: Path) -> bool:
-        return _index(path).exists()
+    def exists(path: AnyPath) -> bool:
+        """Whether it is there and whole."""
+        try:
+            return bool(4 * _read_offsets(path)[-1] == size_of(path))
+        except (FileNotFoundError, EOFError, ValueError):
+            return False
 
 
 class StoreWriter:
@@ -62,14 +67,19 @@ class StoreWriter:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[StoreWriter]:
+def writing(path: AnyPath) -> Iterator[StoreWriter]:
     """Writes a store. Its index appears last, so an interrupted one does not exist."""
-    with path.open("wb") as file:
+    with writing_whole(path) as file:
         writer = StoreWriter(file)
         yield writer
-    with replacing(_index(path)) as partial, partial.open("wb") as index:
-        np.save(index, np.asarray(writer.offsets))
+    np.save(index := io.BytesIO(), np.asarray(writer.offsets))
+    with writing_whole(_index(path)) as file:
+        file.write(index.getvalue())
 
 
-def _index(path: Path) -> Path:
+def _read_offsets(path: AnyPath) -> Int[np.ndarray, " documents+1"]:
+    return np.load(io.BytesIO(_index(path).read_bytes()))
+
+
+def _index(path: AnyPath) -> AnyPath:
     return path.with_suffix(".index.npy")

@@ -1,6 +1,7 @@
 import pytest
 
-from specjax.training.config import MAX_CONFIG_BYTES, read_config
+from specjax.training.config import read_config
+from specjax.training.config_file import MAX_CONFIG_BYTES
 
 FIVE_KEYS = "target: org/model\ndrafter: {kind: eagle3}\ndata: [a.jsonl]\nsteps: 10\noutput: out\n"
 
@@ -29,6 +30,13 @@ def test_exponents_are_numbers_everywhere(tmp_path):
     assert config.generation == {"min_p": 0.05}
 
 
+def test_numbers_and_dates_are_read_as_meant(tmp_path):
+    extra = "optimizer: {clip: 1.000}\nchat_template_kwargs: {today: 2024-07-26, time: 10:30}\n"
+    config = read(tmp_path, FIVE_KEYS.replace("10", "0100") + extra + "seed: 1_000\ngeneration:")
+    assert (config.steps, config.seed, config.optimizer.clip) == (100, 1000, 1)
+    assert config.chat_template_kwargs == {"today": "2024-07-26", "time": "10:30"}
+
+
 def test_short_forms(tmp_path):
     text = FIVE_KEYS.replace("{kind: eagle3}", "dflash").replace("[a.jsonl]", "a.jsonl")
     config = read(tmp_path, text + "loss: tv\noptimizer: adamw\n")
@@ -55,6 +63,14 @@ def test_inputs_are_found_beside_the_config_and_at_home(tmp_path, monkeypatch):
         (FIVE_KEYS.replace("steps: 10\n", ""), "'steps' is missing"),
         (FIVE_KEYS.replace("10", "0"), "steps: .*greater than 0, found 0"),
         (FIVE_KEYS.replace("10", "yes"), "steps: expected a number"),
+        (FIVE_KEYS.replace("10", "20.000"), "steps: 20.000 is ambiguous"),
+        (FIVE_KEYS.replace("10", "'20.000'"), "steps: 20.000 is ambiguous"),
+        (FIVE_KEYS.replace("10", "20:00"), "steps: .*valid integer"),
+        (FIVE_KEYS + "sequence_length: 16.000", "sequence_length: 16.000 is ambiguous"),
+        (FIVE_KEYS + "mesh: {data: yes}", "mesh.data: expected a number"),
+        (FIVE_KEYS + "generation: {max_new_tokens: 2,048}", "'048' has no value"),
+        (FIVE_KEYS + "chat_template_kwargs: {enable_thinking:false}", "with the space"),
+        (FIVE_KEYS + "chat_template_kwargs: {enable_thinking: 'false'}", "write the bare word"),
         (FIVE_KEYS.replace("eagle3", "eagle"), "kind is 'eagle'; use one of eagle3"),
         (FIVE_KEYS.replace("kind: eagle3", "depth: 3"), "needs `kind`"),
         (FIVE_KEYS.replace("a.jsonl", ""), "at least one"),

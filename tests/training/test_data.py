@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -103,7 +104,21 @@ def test_long_rows_are_cut_and_rows_without_an_answer_skipped(tmp_path, capsys):
     assert (len(documents), len(prompts)) == (1, 2)
     assert documents[0].token_ids.tolist() == list(range(8))
     assert documents[0].loss_mask.tolist() == [False] * 6 + [True] * 2
-    assert "Skipped 2 of 4 rows" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Skipped 2 of 4 rows" in said
+    assert re.search(r"Cut 1 of 4 rows to 8 tokens .* 4 supervised tokens\. .*line 1\.", said)
+
+
+def test_all_bad_rows_are_listed_at_once(tmp_path):
+    with pytest.raises(ValueError, match=r"(?s)3 bad rows.*line 1: .*line 3: .*line 4: "):
+        tokenize(tmp_path, [{"words": "hi"}, {"prompt": [1]}, {"prompt": [999]}, 7])
+
+
+def test_a_store_that_was_cut_short_does_not_exist(tmp_path):
+    make_store(path := tmp_path / "a", [[7, 8, 9]])
+    assert TokenStore.exists(path)
+    path.write_bytes(path.read_bytes()[:-4])
+    assert not TokenStore.exists(path)
 
 
 @pytest.mark.parametrize(

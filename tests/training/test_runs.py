@@ -7,16 +7,19 @@ import signal
 import subprocess
 import sys
 
+import filelock
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import specjax
-from specjax.training import run, teacher, train
-from specjax.training.run_folder import claim
+from specjax.training import read_config, run, teacher, train
+from specjax.training.identity import Digests, Identity
+from specjax.training.metrics_log import read_metrics
 from specjax.training.trainer import Trainer
 from tests.support import DRAFTERS, ROOT
+from tests.training import bucket
 
 TARGET = str(DRAFTERS / "targets/qwen3")
 PROMPTS = np.random.default_rng(0).integers(0, 95, (4, 6)).tolist()
@@ -91,6 +94,11 @@ def unbroken(data, tmp_path_factory):
     return train_only(short_run(data, tmp_path_factory.mktemp("unbroken")))
 
 
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "run.lock")
+    return {path: path.read_bytes() for path in files}
+
+
 def losses(output):
     return [(row["step"], row["split"], row["loss"]) for row in read_rows(output / "metrics.jsonl")]
 
@@ -130,6 +138,44 @@ def test_killed_and_terminated_runs_resume_to_the_same_weights(data, unbroken, t
     train_only(config | {"reuse_gib": 0})
     np.testing.assert_equal(*(load_file(out / "model.safetensors") for out in (tmp_path, unbroken)))
     assert losses(tmp_path) == losses(unbroken)
+
+
+KILLED_IN_A_BUCKET = """
+import json, os, signal, sys
+import pytest
+import tests.conftest
+from specjax.training import train
+from tests.training import bucket
+
+def kill_before_commit(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("checkpoints/8/commit_success.txt"):
+        if "w" in arguments[1]:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+bucket.serve(sys.argv[2], pytest.MonkeyPatch())
+sys.addaudithook(kill_before_commit)
+train(json.loads(sys.argv[1]))
+"""
+
+
+def test_a_run_in_a_bucket_is_killed_and_resumes(data, unbroken, tmp_path, monkeypatch, capsys):
+    config, folder = short_run(data, "gs://bucket/run"), bucket.serve(tmp_path, monkeypatch) / "run"
+    command = [sys.executable, "-c", KILLED_IN_A_BUCKET, json.dumps(config), tmp_path]
+    assert subprocess.run(command, cwd=ROOT).returncode == -signal.SIGKILL
+    assert (folder / "checkpoints/8").exists()
+
+    measured = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        run, "_measure", lambda out, *_: measured.append(load_file(out / "model.safetensors")) or 1
+    )
+    assert str(train(config).output) == "gs://bucket/run"
+    assert "Resuming from step 4" in capsys.readouterr().err
+    for weights in (load_file(folder / "model.safetensors"), *measured):
+        np.testing.assert_equal(weights, load_file(unbroken / "model.safetensors"))
+    assert losses(folder) == losses(unbroken)
+    assert read_metrics("gs://bucket/run") == read_rows(folder / "metrics.jsonl")
+    assert os.listdir(folder / "checkpoints") == ["12"] and os.listdir() == ["bucket"]
 
 
 def test_a_mesh_gives_the_single_devices_loss_and_weights(data, unbroken, tmp_path):
@@ -198,6 +244,11 @@ def test_going_on_from_a_published_drafter_until_the_loss_breaks(
     assert losses(tmp_path)[0][2] < losses(unbroken)[0][2]
     assert len(passes) == 4, "the target reads each of the four sequences once"
 
+    edited = shutil.copytree(unbroken, tmp_path / "edited")
+    (edited / "config.json").write_text((edited / "config.json").read_text() + " ")
+    with pytest.raises(ValueError, match=r"its `drafter` is .*sha256"):
+        train(short_run(data, tmp_path, drafter={"start_from": edited}))
+
 
 def test_metrics_are_logged_for_each_step_and_for_held_out_rows(unbroken):
     rows = read_rows(unbroken / "metrics.jsonl")
@@ -215,10 +266,58 @@ def test_metrics_are_logged_for_each_step_and_for_held_out_rows(unbroken):
     ],
 )
 def test_another_run_is_not_overwritten(data, unbroken, changes, message):
-    before = {path: path.read_bytes() for path in unbroken.rglob("*") if path.is_file()}
+    before = contents(unbroken)
     with pytest.raises(ValueError, match=message):
         train(short_run(data, unbroken, **changes))
-    assert before == {path: path.read_bytes() for path in before}
+    assert contents(unbroken) == before
+
+
+@pytest.mark.parametrize("deleted", [["checkpoints"], ["checkpoints", "config.json", "model.*"]])
+@pytest.mark.parametrize("steps", [2, 20])
+def test_a_finished_run_without_checkpoints_is_refused(data, unbroken, tmp_path, deleted, steps):
+    copy = shutil.copytree(unbroken, tmp_path / "copy", ignore=shutil.ignore_patterns(*deleted))
+    before = contents(copy)
+    with pytest.raises(ValueError, match="finished run of 12 steps without its last checkpoint"):
+        train(short_run(data, copy, steps=steps))
+    assert contents(copy) == before
+
+
+def test_repeating_a_finished_run_changes_nothing(data, unbroken, tmp_path):
+    copy = shutil.copytree(unbroken, tmp_path / "copy")
+    (copy / "config.json").write_text((copy / "config.json").read_text() + " ")
+    before = contents(copy)
+    train_only(short_run(data, copy, dtype="float32"))
+    assert contents(copy) == before
+    shutil.rmtree(copy / "checkpoints")
+    before = contents(copy)
+    assert train(short_run(data, copy)).metrics["loss"] == losses(unbroken)[-1][2]
+    assert contents(copy) == before
+
+
+def test_a_longer_run_keeps_the_finished_drafter(data, unbroken, tmp_path):
+    copy = shutil.copytree(unbroken, tmp_path / "copy")
+    moved = shutil.copytree(TARGET, tmp_path / "moved")
+    train_only(short_run(data, copy, steps=13, target=moved))
+    for name in ("config.json", "model.safetensors"):
+        assert (copy / "earlier/1" / name).read_bytes() == (unbroken / name).read_bytes()
+    assert (copy / name).read_bytes() != (unbroken / name).read_bytes()
+    assert losses(copy)[:-2] == losses(unbroken)
+
+    weights = bytearray((moved / name).read_bytes())
+    weights[-4] ^= 1
+    (moved / name).write_bytes(weights)
+    with pytest.raises(ValueError, match="its `target` had other weights"):
+        train(short_run(data, copy, steps=14, target=moved))
+
+
+def test_a_setting_newer_than_the_run_counts_only_if_it_is_changed(data):
+    def identity(**changes):
+        return Identity(read_config(short_run(data, "out", **changes)), Digests(["a"], "b"), {})
+
+    stored = identity().settings
+    del stored["seed"], stored["loss"]["gamma"], stored["data"][0]["regenerate"]
+    assert identity().difference(stored) is None
+    assert identity(seed=1).difference(stored) == "its `seed` is 0, not 1"
 
 
 def test_other_files_formats_and_running_runs_are_refused(data, tmp_path):
@@ -229,7 +328,10 @@ def test_other_files_formats_and_running_runs_are_refused(data, tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99, "run": {}}')
     with pytest.raises(ValueError, match="in format 99"):
         train(short_run(data, tmp_path))
-    with claim(tmp_path / "busy", {}), pytest.raises(ValueError, match="still going"):
+    with (
+        filelock.FileLock(tmp_path / "busy/run.lock"),
+        pytest.raises(ValueError, match="still going"),
+    ):
         train(short_run(data, tmp_path / "busy"))
 
 
