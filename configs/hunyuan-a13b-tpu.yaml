@@ -1,5 +1,5 @@
 # Hunyuan-A13B on a TPU v6e slice of 8 to 64 chips (a power of two).
-# Run the same command on every host, with `output` on a disk that they share.
+# Run the same command on every host, with `output` in a gs:// bucket or on a shared disk.
 # Point `data` at your own prompts or conversations. The settings are a starting point, not tuned.
 target: tencent/Hunyuan-A13B-Instruct
 drafter:

@@ -1,5 +1,5 @@
 # Qwen3-8B on a TPU v6e slice of 4 to 32 chips (a power of two).
-# Run the same command on every host, with `output` on a disk that they share.
+# Run the same command on every host, with `output` in a gs:// bucket or on a shared disk.
 # Point `data` at your own prompts or conversations. The settings are a starting point, not tuned.
 target: Qwen/Qwen3-8B
 drafter:

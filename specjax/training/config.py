@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -50,7 +51,7 @@ def _found(path: Any, info: pydantic.ValidationInfo) -> Any:
 
 def _flags_unquoted(settings: dict[str, Any]) -> dict[str, Any]:
     for key, value in settings.items():
-        if isinstance(value, str) and value.strip(" ,;").lower() in ("true", "false"):
+        if isinstance(value, str) and re.fullmatch(r"(?i)\W*(true|false)\W*", value):
             raise ValueError(
                 f"{key} is the text {value!r}, which a template takes for neither true nor false; "
                 "write the bare word"

@@ -32,6 +32,8 @@ class _Loader(yaml.SafeLoader):
                 continue
             if key.value in seen:
                 raise _fault(key, f"the key {key.value!r} is given twice")
+            if not key.style and not key.value.isprintable():
+                raise _fault(key, f"the key {key.value!r} holds an invisible character")
             if node.flow_style and value.tag == _NULL and not value.value:
                 raise _fault(key, f"{key.value!r} has no value; write `key: value`, with the space")
             seen.add(key.value)
@@ -74,5 +76,7 @@ def read_yaml(path: Path) -> Any:
     except OSError as error:
         raise ValueError(f"cannot read the config {path}: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise ValueError(f"{path} is not valid YAML in UTF-8: {error}") from None
+        pasted = "\N{NO-BREAK SPACE}".encode() in path.read_bytes()
+        hint = "\nIt holds no-break spaces, which YAML does not take for spaces." if pasted else ""
+        raise ValueError(f"{path} is not valid YAML in UTF-8: {error}{hint}") from None
     raise ValueError(f"{path} has {size:,} bytes; a config may have {MAX_CONFIG_BYTES:,}")

@@ -71,6 +71,8 @@ def test_inputs_are_found_beside_the_config_and_at_home(tmp_path, monkeypatch):
         (FIVE_KEYS + "generation: {max_new_tokens: 2,048}", "'048' has no value"),
         (FIVE_KEYS + "chat_template_kwargs: {enable_thinking:false}", "with the space"),
         (FIVE_KEYS + "chat_template_kwargs: {enable_thinking: 'false'}", "write the bare word"),
+        (FIVE_KEYS + "chat_template_kwargs: {a: 1,\xa0b: no}", "invisible character"),
+        (FIVE_KEYS.replace(": ", ":\xa0", 1), r"[\s\S]*no-break spaces"),
         (FIVE_KEYS.replace("eagle3", "eagle"), "kind is 'eagle'; use one of eagle3"),
         (FIVE_KEYS.replace("kind: eagle3", "depth: 3"), "needs `kind`"),
         (FIVE_KEYS.replace("a.jsonl", ""), "at least one"),
