@@ -14,6 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import specjax
+from specjax.checkpoints import Checkpoint
 from specjax.training import read_config, run, teacher, train
 from specjax.training.identity import Digests, Identity
 from specjax.training.metrics_log import read_metrics
@@ -308,6 +309,16 @@ def test_a_longer_run_keeps_the_finished_drafter(data, unbroken, tmp_path):
     (moved / name).write_bytes(weights)
     with pytest.raises(ValueError, match="its `target` had other weights"):
         train(short_run(data, copy, steps=14, target=moved))
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "mask_embedding.pt"])
+def test_a_drafters_pickled_files_are_part_of_its_content(data, tmp_path, name):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "pytorch_model.bin").touch()
+    config = read_config(short_run(data, "out", drafter={"start_from": tmp_path}))
+    before = Digests.of(config, Checkpoint(TARGET))
+    (tmp_path / name).write_bytes(b"other")
+    assert Digests.of(config, Checkpoint(TARGET)).start_from != before.start_from
 
 
 def test_a_setting_newer_than_the_run_counts_only_if_it_is_changed(data):
