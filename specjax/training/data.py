@@ -20,7 +20,7 @@ from specjax.training.generation import answer_settings, stated_settings
 from specjax.training.hosts import is_leader, wait_for_all
 from specjax.training.identity import Digests
 from specjax.training.packing import Corpus, Source
-from specjax.training.rows import RowEncoder
+from specjax.training.rows import RowEncoder, unused_fields
 from specjax.training.storage import AnyPath
 from specjax.training.store import Document, TokenStore, writing
 
@@ -122,12 +122,14 @@ def tokenize_file(file: DataFile, encoder: RowEncoder, limit: int, stores: FileS
 
 def _encoded_rows(file: DataFile, encoder: RowEncoder) -> Iterator[tuple[str, Document, bool]]:
     """The good rows, and then one error that lists the bad ones."""
-    faults = []
+    faults, unused = [], dict[str, None]()
+    rows = itertools.islice(read_rows(file.path, keep_faults=True), file.max_rows)
     with progress_bar(f"Reading {file.path.name}", file.max_rows) as advance:
         try:
-            for count, row in enumerate(itertools.islice(read_rows(file.path), file.max_rows), 1):
+            for count, row in enumerate(rows, 1):
                 try:
                     yield row.where, *encoder.encode(row, file.regenerate)
+                    unused |= dict.fromkeys(unused_fields(row))
                 except ValueError as error:
                     faults.append(str(error))
                 advance(count)
@@ -138,6 +140,8 @@ def _encoded_rows(file: DataFile, encoder: RowEncoder) -> Iterator[tuple[str, Do
         faults = [f"{file.path} has {len(faults):,} bad rows{listed}:", *faults[:_LISTED_ROWS]]
     if faults:
         raise ValueError("\n".join(faults))
+    if unused:
+        say(f"Training does not use these fields of {file.path.name}: {', '.join(unused):.300}.")
 
 
 def _plan(

@@ -8,6 +8,8 @@ import numpy as np
 from specjax.checkpoints import Tokenizer
 from specjax.checkpoints.chat import chat_variables
 from specjax.prompts import Row, is_conversation
+from specjax.prompts.rows import ID_FIELDS
+from specjax.prompts.settings import sampling_fields
 from specjax.training.chat import chat_document
 from specjax.training.store import Document
 
@@ -71,6 +73,13 @@ class RowEncoder:
                 f"the target's vocabulary is 0 to {self._vocab_size - 1}"
             )
         return np.array(ids, np.int32)
+
+
+def unused_fields(row: Row) -> list[str]:
+    """Its sampling settings are among them: the config's `generation` decides for all rows."""
+    if "input_ids" in row.fields:
+        return [name for name in row.fields if name not in ("input_ids", "loss_mask", *ID_FIELDS)]
+    return [*row.other_fields(), *(name for name in row.fields if name in sampling_fields())]
 
 
 def _has_answer(prompt: Any) -> bool:

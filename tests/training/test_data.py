@@ -189,3 +189,8 @@ def test_the_reduced_vocabulary_counts_supervised_tokens(tmp_path):
     corpus = Corpus([Source(store, 1)], 8, 0, seed=0)
     assert frequent_tokens(corpus, 3, 10).tolist() == [5, 7, 8]
     assert frequent_tokens(corpus, 6, 10).tolist() == [0, 1, 5, 6, 7, 8]
+
+
+def test_fields_that_training_does_not_use_are_named(tmp_path, capsys):
+    tokenize(tmp_path, [{"id": 1, "prompt": [5, 6], "output": "x", "temperature": 2}])
+    assert "these fields of rows.jsonl: output, temperature." in capsys.readouterr().err
