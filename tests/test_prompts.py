@@ -161,6 +161,11 @@ def test_every_field_is_used_or_passed_on():
     assert row.prompt().variables == {"tools": [{"name": "f"}]}
     assert row.sampling() == {"logprobs": 2, "temperature": 0}
     assert row.other_fields() == {"system": "unused", "x": 0}
+    cells = Row(
+        {"prompt": "Hi", "n": "2", "top_p": "", "stop": "7", "enable_thinking": "False"}, ""
+    )
+    assert cells.sampling() == {"n": 2, "stop": "7"}
+    assert cells.prompt().variables == {"enable_thinking": False}
     with pytest.raises(ValueError, match="here: `max_tokens` is a second, different value"):
         Row({"max_new_tokens": 1, "max_tokens": 2}, "here").sampling()
 

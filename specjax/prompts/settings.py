@@ -1,7 +1,10 @@
 """What a row says about how it is to be answered, under our names, OpenAI's or vLLM's."""
 
 import dataclasses
+import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -58,7 +61,10 @@ def template_variables(fields: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(
             f"`chat_template_kwargs` must be an object of variables; got {given!r:.60}"
         )
-    variables = {**given, **{name: fields[name] for name in _VARIABLES if name in fields}}
+    variables = {
+        **given,
+        **{name: _from_cell(fields[name]) for name in _VARIABLES if fields.get(name, "") != ""},
+    }
     functions = read_tools(fields.get("functions")) or []
     tools = read_tools(fields.get("tools")) or []
     tools += [{"type": "function", "function": function} for function in functions]
@@ -82,9 +88,11 @@ def sampling_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         pairs += (pair for pair in nested.items() if not is_absent(pair[1]))
     settings: dict[str, Any] = {}
     for name, value in pairs:
-        # pandas makes floats of a column of integers with gaps.
-        value = int(value) if isinstance(value, float) and value.is_integer() else value
-        if settings.setdefault(ours := _OTHER_NAMES.get(name, name), value) != value:
+        ours = _OTHER_NAMES.get(name, name)
+        if value == "":
+            continue
+        value = value if ours == "stop" else _from_cell(value)
+        if settings.setdefault(ours, value) != value:
             raise ValueError(f"`{name}` is a second, different value for {ours}; keep one")
     # OpenAI's chat API has a flag and a count.
     if isinstance(settings.get("logprobs"), bool):
@@ -94,3 +102,13 @@ def sampling_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     if (samples := settings.pop("do_sample", None)) is not None:
         settings["temperature"] = settings.get("temperature", 1.0) if samples else 0
     return settings
+
+
+def _from_cell(value: Any) -> Any:
+    """A table writes numbers and flags as text, and integers as floats in a column with gaps."""
+    if isinstance(value, str) and re.fullmatch(
+        r"true|false|-?\d{1,20}(\.\d+)?", value.strip().lower()
+    ):
+        with suppress(ValueError):
+            value = json.loads(value.lower())
+    return int(value) if isinstance(value, float) and value.is_integer() else value
