@@ -46,9 +46,12 @@ class TensorFiles(Mapping[str, np.ndarray]):
         path, offset, dtype, shape = self._entries[name]
         if dtype not in _DTYPES:
             raise ValueError(f"{name} in {path} has the type {dtype}; use BF16, F16 or F32")
-        if 0 in shape:
-            return np.zeros(shape, _DTYPES[dtype])
-        return np.asarray(np.memmap(path, _DTYPES[dtype], "r", offset, shape))
+        try:
+            if 0 in shape:
+                return np.zeros(shape, _DTYPES[dtype])
+            return np.asarray(np.memmap(path, _DTYPES[dtype], "r", offset, shape))
+        except ValueError as error:  # NumPy has limits on a shape that the format lacks.
+            raise ValueError(f"{name} in {path} cannot be read: {error}") from None
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -66,12 +69,13 @@ def _read_header(path: Path) -> dict[str, _Entry]:
         with safe_open(path, "numpy"), path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
-    except (SafetensorError, OSError) as error:
+        header.pop("__metadata__", None)
+        # It also takes lists in the place of objects, which the format does not allow.
+        return {
+            name: _Entry(path, 8 + size + e["data_offsets"][0], str(e["dtype"]), (*e["shape"],))
+            for name, e in header.items()
+        }
+    except (SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
         raise ValueError(
             f"{path} is missing, truncated or damaged ({error}); download or save it again"
         ) from None
-    header.pop("__metadata__", None)
-    return {
-        name: _Entry(path, 8 + size + entry["data_offsets"][0], entry["dtype"], (*entry["shape"],))
-        for name, entry in header.items()
-    }
