@@ -1,7 +1,8 @@
 """Weights packed once into panels, for the CPU kernel. XLA would repack them on every call."""
 
 import math
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,19 +18,44 @@ from specjax.linear.dense import Norm
 from specjax.linear.int8 import Int8Weight
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedWeight:
     """A matrix of `shape`, padded with zeros and stored as `specjax.cpu` describes."""
 
     panels: Shaped[Array, "*groups panels steps PANEL"]
     scales: Float[Array, "*groups padded_out"] | None
-    shape: tuple[int, ...] = field(metadata={"static": True})
-    dtype: np.dtype = field(metadata={"static": True})
+    shape: tuple[int, ...]
+    dtype: np.dtype
 
     @property
     def is_padded(self) -> bool:
         return bool(self.shape[-2] % PANEL or self.shape[-1] % LANES)
+
+
+def _flatten(weight: PackedWeight) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    # `jax.grad` refuses integer leaves before it runs any other code of ours, and its advice,
+    # `allow_int`, would leave every matrix without a gradient.
+    caller = sys._getframe(1).f_back
+    in_grad = caller is not None and caller.f_code.co_name == "value_and_grad_f"
+    if in_grad and not jnp.issubdtype(weight.panels.dtype, jnp.floating):
+        raise ValueError(
+            "These weights are packed for the CPU's kernels, and have no gradient. "
+            "Load the model with load_model(..., trainable=True)."
+        )
+    return (weight.panels, weight.scales), (weight.shape, weight.dtype)
+
+
+def _flatten_with_keys(weight: PackedWeight) -> tuple[Any, tuple[Any, Any]]:
+    arrays, static = _flatten(weight)
+    return tuple(zip(map(jax.tree_util.GetAttrKey, ("panels", "scales")), arrays)), static
+
+
+jax.tree_util.register_pytree_with_keys(
+    PackedWeight,
+    _flatten_with_keys,
+    lambda static, arrays: PackedWeight(*arrays, *static),
+    _flatten,
+)
 
 
 def pack(weight: Array | np.ndarray | Int8Weight) -> PackedWeight:
