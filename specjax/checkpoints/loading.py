@@ -1,7 +1,8 @@
 """From a checkpoint to a decoder on its devices."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +13,16 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from specjax import models
-from specjax.checkpoints.files import GENERATION_CONFIG, Checkpoint
+from specjax.checkpoints.adapters import Adapter, check_adapter
+from specjax.checkpoints.files import Checkpoint
+from specjax.checkpoints.generation import end_tokens, read_generation
+from specjax.checkpoints.keywords import checks_keywords
 from specjax.checkpoints.layouts import SeparateTensors
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.hardware import predates_ampere
 from specjax.linear.weights import check_quantize
 from specjax.models import Decoder, ModelConfig, ModelInfo, Placement
+from specjax.models.config import check_target
 from specjax.models.decoder import EMBEDDING, HEAD
 from specjax.models.fields import MAX_LAYERS, Fields
 from specjax.models.sharding import auto_mesh, local_devices
@@ -28,27 +33,39 @@ from specjax.report import LOG
 DTYPES = ("bfloat16", "float16", "float32")
 
 
+@checks_keywords
 def load_model(
     model: str | os.PathLike[str] | Checkpoint,
     *,
+    revision: str | None = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
     mesh: Mesh | None = None,
+    generation_config: Mapping[str, Any] | None = None,
+    trainable: bool = False,
     random_weights: bool = False,
     progress: Progress | None = None,
 ) -> Decoder:
     """Loads a target model as a Flax NNX module.
 
     Args:
-        model: A hub name or a folder. With `random_weights`, also the path of a config file.
+        model: A hub name or a folder, of a model or of a PEFT LoRA adapter, which is merged in.
+            With `random_weights`, also the path of a config file.
+        revision: A branch, tag or commit on the hub, as in `name@revision`.
         dtype: The type of weights and activations, or its name; by default the checkpoint's own,
             with float16 for bfloat16 on a GPU that lacks it.
         quantize: `"int8"` rounds each matrix while loading, with one scale per output channel.
         mesh: Heads, MLP columns and experts go over its axis named `model`, `tp` or `tensor`.
+        generation_config: Changes to `generation_config.json`. None turns a key off.
+        trainable: Keeps every weight a plain float32 array, for gradients and optax.
         random_weights: Builds the model from its config alone, for benchmarks.
         progress: Called with the bytes loaded so far and their total.
     """
-    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+    check_options(dtype, quantize, trainable)
+    checkpoint = open_checkpoint(model, revision)
+    check_adapter(checkpoint)
+    generation = read_generation(checkpoint, generation_config)
+    dtype = "float32" if trainable else dtype
     config = _read_config(checkpoint)
     if not random_weights:
         checkpoint.refuse_quantized()
@@ -56,21 +73,24 @@ def load_model(
     if dtype is None and stored is None and not random_weights and EMBEDDING in checkpoint.tensors:
         stored = checkpoint.tensors[EMBEDDING].dtype
     placement = _placement(dtype, stored or "float32", quantize, mesh, checkpoint.name)
+    placement = replace(placement, trainable=trainable)
     _mention_idle_devices(placement)
     # Before any weights are downloaded.
     check_fit(Decoder(config, placement), placement, checkpoint.name)
     if random_weights:
-        blueprint = Decoder(config, placement, _read_info(checkpoint))
+        blueprint = Decoder(config, placement, _read_info(checkpoint, generation, config))
         return models.random_weights(blueprint, placement, progress)
 
-    tensors = SeparateTensors(checkpoint.tensors, config)
-    config = _read_config(checkpoint, tensors)
-    if config.tie_word_embeddings and _has_own_head(tensors):
-        config = replace(config, tie_word_embeddings=False)
-    blueprint = Decoder(config, placement, _read_info(checkpoint))
-    ignore = {HEAD, *_prediction_modules(checkpoint, config, tensors)}
+    adapter = None if checkpoint.adapter_config is None else Adapter(checkpoint)
+    tensors, config = _read_tensors(checkpoint, config, adapter)
     return load_weights(
-        blueprint, tensors, placement, source=checkpoint.name, ignore=ignore, progress=progress
+        Decoder(config, placement, _read_info(checkpoint, generation, config)),
+        tensors,
+        placement,
+        source=checkpoint.name,
+        ignore={HEAD, *_prediction_modules(checkpoint, config, tensors)},
+        progress=progress,
+        adjust=adapter.merge if adapter else None,
     )
 
 
@@ -95,16 +115,19 @@ def load_weights(
     source: str,
     ignore: Collection[str] = (),
     progress: Progress | None = None,
+    adjust: Callable[[str, Any], Any] | None = None,
 ) -> Module:
     """Fills a blueprint from named tensors, once all of them are known to fit it.
 
     `source` names the checkpoint in errors, and `ignore` the tensors that may be left over.
+    `adjust(name, tensor)` changes a tensor's values as it is read.
     """
     shapes = models.tensor_shapes(blueprint)
     if missing := [name for name in shapes if name not in tensors]:
         raise ValueError(f"{source} lacks {_some(missing)}, which its config implies")
     check_tensors(shapes, tensors, source, ignore)
-    return fill_weights(blueprint, lambda _, name, __: tensors[name], placement, progress)
+    read = adjust or (lambda _, tensor: tensor)
+    return fill_weights(blueprint, lambda _, n, __: read(n, tensors[n]), placement, progress)
 
 
 def check_tensors(
@@ -145,6 +168,19 @@ def check_fit(blueprint: Any, placement: Placement, name: str) -> None:
     )
 
 
+def open_checkpoint(model: str | os.PathLike[str] | Checkpoint, revision: str | None) -> Checkpoint:
+    if not isinstance(model, Checkpoint):
+        return Checkpoint(model, revision)
+    return model if revision is None else Checkpoint(model.name, revision)
+
+
+def check_options(dtype: Any, quantize: str | None, trainable: bool = False) -> None:
+    check_quantize(quantize)
+    narrow = dtype is not None and parse_dtype(dtype) != jnp.float32
+    if trainable and (narrow or quantize):
+        raise ValueError("trainable=True gives float32 weights; leave out dtype and quantize")
+
+
 def parse_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
     try:
         if (parsed := jnp.dtype(dtype)).name in DTYPES:
@@ -180,21 +216,42 @@ def _mention_idle_devices(placement: Placement) -> None:
 
 def _read_config(checkpoint: Checkpoint, names: Collection[str] | None = None) -> ModelConfig:
     try:
-        return ModelConfig.from_dict(checkpoint.config, names)
+        config = ModelConfig.from_dict(checkpoint.config, names)
+        check_target(checkpoint.config, config)
+        return config
     except ValueError as error:
         raise ValueError(f"{checkpoint.config_path}: {error}") from None
 
 
-def _read_info(checkpoint: Checkpoint) -> ModelInfo:
-    checkpoint.fetch_settings()
-    generation = checkpoint.optional_json(GENERATION_CONFIG)
-    eos = generation.get("eos_token_id", checkpoint.config.get("eos_token_id"))
-    eos_ids = tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,)
-    if any(type(token) is not int for token in eos_ids):
-        raise ValueError(
-            f"eos_token_id of {checkpoint.name} is {eos!r}; use an id or a list of ids"
-        )
+def _read_tensors(
+    checkpoint: Checkpoint, config: ModelConfig, adapter: Adapter | None
+) -> tuple[Mapping[str, Any], ModelConfig]:
+    """The tensors by their usual names, and the config with what only they can settle."""
+
+    def untied_if_different(config: ModelConfig) -> ModelConfig:
+        tied = config.tie_word_embeddings and not _has_own_head(tensors)
+        return replace(config, tie_word_embeddings=tied)
+
+    tensors: Any = SeparateTensors(checkpoint.tensors, config)
+    config = untied_if_different(_read_config(checkpoint, tensors))
+    if config.tie_word_embeddings and HEAD in tensors and EMBEDDING not in tensors:
+        tensors = ChainMap({EMBEDDING: tensors[HEAD]}, tensors)
+    if adapter is not None:
+        tensors, config = adapter.apply(tensors, config)
+        config = untied_if_different(config)
+    return tensors, config
+
+
+def _read_info(
+    checkpoint: Checkpoint, generation: dict[str, Any], config: ModelConfig
+) -> ModelInfo:
     tokenizer = Tokenizer.from_checkpoint(checkpoint)
+    if tokenizer is None and generation.get("stop_strings"):
+        raise ValueError(
+            f"{checkpoint.name} has no tokenizer.json, which its stop_strings need; add it, or"
+            " pass generation_config={'stop_strings': None}"
+        )
+    eos_ids = end_tokens(checkpoint, generation, tokenizer, config.vocab_size)
     return ModelInfo(
         checkpoint.name, checkpoint.folder, tokenizer, generation, eos_ids, checkpoint.config
     )

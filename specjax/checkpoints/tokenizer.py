@@ -1,13 +1,15 @@
 """Text to token ids and back."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 
 from specjax.checkpoints import templates
 from specjax.checkpoints.chat import Messages, render_chat
-from specjax.checkpoints.files import TOKENIZER, Checkpoint, read_text
+from specjax.checkpoints.files import TOKENIZER, TOKENIZER_CONFIG, Checkpoint, read_text
+from specjax.checkpoints.tokenizer_settings import apply_settings
 
 
 class Tokenizer:
@@ -25,13 +27,14 @@ class Tokenizer:
         self.backend = backend
         self.special_tokens = dict(special_tokens or {})
         self.chat_templates = dict(chat_templates or {})
-        self.known_pieces: dict[int, str] = {}
-        """Tokens' text as it was found in the middle of an answer."""
+        self.known_pieces: dict[bool, dict[int, str]] = {True: {}, False: {}}
+        """Tokens' text as it was found in the middle of an answer, by `skip_special_tokens`."""
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
         """The checkpoint's tokenizer, or None if it has no `tokenizer.json`."""
-        path = checkpoint.folder / TOKENIZER
+        checkpoint.fetch_settings()
+        path = checkpoint.find(TOKENIZER)
         if not path.exists():
             return None
         text = read_text(path)
@@ -39,14 +42,21 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises no narrower type.
             raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
-        config = checkpoint.optional_json("tokenizer_config.json")
-        special = _special_tokens(checkpoint.optional_json("special_tokens_map.json"))
-        special |= _special_tokens(config)
-        return cls(backend, special, templates.read_templates(checkpoint, config))
+        # An adapter's settings replace those of its base model as a whole.
+        sources = [checkpoint, checkpoint.base] if checkpoint.base else [checkpoint]
+        source = next((s for s in sources if (s.folder / TOKENIZER_CONFIG).exists()), checkpoint)
+        named = (templates.read_templates(s, s.optional_json(TOKENIZER_CONFIG)) for s in sources)
+        return cls(backend, apply_settings(backend, source), next(filter(None, named), {}))
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self.chat_templates)
+
+    @cached_property
+    def special_texts(self) -> list[str]:
+        """Of the tokens that `skip_special_tokens` leaves out."""
+        added = self.backend.get_added_tokens_decoder().values()
+        return [token.content for token in added if token.special]
 
     def vocabulary(self) -> dict[str, int]:
         return self.backend.get_vocab()
@@ -79,9 +89,11 @@ class Tokenizer:
         text = self.render_chat(messages, add_generation_prompt, **extras)
         return self.encode(text, add_special_tokens=False)
 
-    def incremental_decoder(self, context: Sequence[int] = ()) -> "IncrementalDecoder":
+    def incremental_decoder(
+        self, context: Sequence[int] = (), skip_special_tokens: bool = True
+    ) -> "IncrementalDecoder":
         """A decoder for the tokens that follow `context`, such as a prompt."""
-        return IncrementalDecoder(self, context)
+        return IncrementalDecoder(self, context, skip_special_tokens)
 
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -94,18 +106,21 @@ class IncrementalDecoder:
     The library's `DecodeStream` does the same, but cannot give up what it holds at the end.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), skip_special_tokens: bool = True
+    ) -> None:
+        self._decode = partial(tokenizer.backend.decode, skip_special_tokens=skip_special_tokens)
+        self._known = tokenizer.known_pieces[skip_special_tokens]
         # The shortest end of the context that is whole characters.
-        ends = (list(context[-size:]) for size in range(1, 9))
-        self._context = next((end for end in ends if _is_whole(tokenizer.decode(end))), [])
+        ends = (list(map(int, context[-size:])) for size in range(1, 9))
+        self._context = next((end for end in ends if _is_whole(self._decode(end))), [])
         self._pending: list[int] = []
 
     def add(self, token_ids: Iterable[int]) -> str:
         """The text that these tokens complete; it may be empty."""
         pieces = []
         for token in token_ids:
-            self._pending.append(token)
+            self._pending.append(int(token))
             piece = self._pending_text()
             if _is_whole(piece):
                 pieces.append(piece)
@@ -114,7 +129,7 @@ class IncrementalDecoder:
 
     def pieces(self, token_ids: Sequence[int]) -> list[str]:
         """What `add` gives for each token, but faster: known pieces, if the whole text agrees."""
-        known, start = self._tokenizer.known_pieces, (self._context, list(self._pending))
+        known, start = self._known, (self._context, list(self._pending))
         pieces = []
         for index, token in enumerate(token_ids):
             usual = index > 0 and not self._pending and bool(self._context)
@@ -123,8 +138,8 @@ class IncrementalDecoder:
             elif (piece := self.add([token])) and usual:
                 known[token] = piece
             pieces.append(piece)
-        whole = self._tokenizer.backend.decode([*start[0], *start[1], *token_ids])
-        if whole == self._tokenizer.decode(start[0]) + "".join(pieces) + self._pending_text():
+        whole = self._decode([*start[0], *start[1], *token_ids])
+        if whole == self._decode(start[0]) + "".join(pieces) + self._pending_text():
             return pieces
         self._context, self._pending = start
         return [self.add([token]) for token in token_ids]
@@ -139,24 +154,11 @@ class IncrementalDecoder:
         return piece
 
     def _pending_text(self) -> str:
-        before = self._tokenizer.decode(self._context)
-        text = self._tokenizer.decode(self._context + self._pending)
+        before = self._decode(self._context)
+        text = self._decode(self._context + self._pending)
         # Byte-fallback decoders blank a whole run of bytes when its end is not valid UTF-8.
-        return (
-            text[len(before) :]
-            if text.startswith(before)
-            else self._tokenizer.decode(self._pending)
-        )
+        return text[len(before) :] if text.startswith(before) else self._decode(self._pending)
 
 
 def _is_whole(text: str) -> bool:
     return bool(text) and not text.endswith(_UNFINISHED)
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    contents = {
-        role: token.get("content") if isinstance(token, dict) else token
-        for role, token in config.items()
-        if role.endswith("_token")
-    }
-    return {role: token for role, token in contents.items() if isinstance(token, str)}

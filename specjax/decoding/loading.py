@@ -1,13 +1,16 @@
 """`load`: from names to an engine."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from specjax.checkpoints import load_model
-from specjax.checkpoints.loading import parse_dtype
+from specjax.checkpoints.generation import read_generation
+from specjax.checkpoints.keywords import checks_keywords
+from specjax.checkpoints.loading import check_options, open_checkpoint, parse_dtype
 from specjax.decoding.engine import Engine
 from specjax.decoding.sizes import EngineSettings
 from specjax.drafters import DrafterOptions, as_proposer
@@ -17,12 +20,15 @@ from specjax.models.sharding import auto_mesh
 from specjax.models.weights import Progress
 from specjax.report import LOG
 from specjax.sampling import Rule
+from specjax.sampling.defaults import check_generation_config
 
 
+@checks_keywords
 def load(
     model: str | os.PathLike[str] | Decoder,
     drafter: Any = "lookup",
     *,
+    revision: str | None = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
     max_length: int | None = None,
@@ -32,15 +38,17 @@ def load(
     verifier: Rule | None = None,
     attention: str | None = None,
     mesh: Mesh | None = None,
+    generation_config: Mapping[str, Any] | None = None,
     random_weights: bool = False,
     progress: Progress | None = None,
 ) -> Engine:
     """Loads a target model and its drafter.
 
     Args:
-        model: A hub name, a folder, or a model from `load_model`.
+        model: A hub name or a folder, of a model or a LoRA adapter, or a model from `load_model`.
         drafter: None for plain decoding, `"lookup"`, a hub name or folder, a
             `SpeculativeProposer`, a function `propose(tokens, length)`, or a list of these.
+        revision: The target's branch, tag or commit on the hub, as in `name@revision`.
         dtype: The type of weights and activations, or its name; by default the checkpoint's own,
             with float16 for bfloat16 on a GPU that lacks it.
         quantize: `"int8"` rounds the target's matrices while loading.
@@ -53,18 +61,27 @@ def load(
             `"gumbel"`. Seeded and greedy requests give plain decoding's tokens under any.
         attention: Forces `"xla"`, `"cpu"`, `"pallas_gpu"` or `"pallas_tpu"`.
         mesh: Weights and caches are split over its `model` axis, and rows over the others.
+        generation_config: Changes to `generation_config.json`. None turns a key off.
         random_weights: Builds the target and drafters from their configs alone, for benchmarks.
         progress: Called with the bytes loaded so far and their total, for each model in turn.
     """
     settings = EngineSettings(
         max_length, batch_size, cache_bytes, draft_tokens, verifier, attention
     )
+    check_options(dtype, quantize)
     proposer = None if drafter is None else as_proposer(drafter)
     if isinstance(model, Decoder):
+        if revision is not None or generation_config is not None:
+            raise ValueError(
+                "The model is loaded; pass revision or generation_config to load_model."
+            )
         _check_loaded(model, dtype, quantize, mesh)
     else:
+        checkpoint = open_checkpoint(model, revision)
+        check_generation_config(read_generation(checkpoint, generation_config))
         model = load_model(
-            model,
+            checkpoint,
+            generation_config=generation_config,
             dtype=dtype,
             quantize=quantize,
             mesh=mesh,

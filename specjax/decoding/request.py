@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Literal
 
@@ -65,8 +65,20 @@ class Request:
 
     def __post_init__(self) -> None:
         self.tokens = array("i", self.prompt)
+        if total := getattr(self.params, "total_length", None):
+            self._limit_to(total)
         self.max_length = int(self.sampling.max_lengths[0])
         self.watched = bool(self.params.stop)
+
+    def _limit_to(self, total: int) -> None:
+        if len(self.prompt) >= total:
+            raise ValueError(
+                f"The {len(self.prompt):,} tokens of {self.name} leave no room within the "
+                f"max_length of generation_config.json, {total}. Pass max_new_tokens=."
+            )
+        if total < int(self.sampling.max_lengths[0]):
+            limit = np.full_like(self.sampling.max_lengths, total)
+            self.sampling = replace(self.sampling, max_lengths=limit)
 
     @property
     def cached(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import jax
 
 from specjax.attention import PAGE_SIZE, is_paged
+from specjax.attention.cache import _CLASSES as BACK_ENDS
 from specjax.attention.paged_xla import BLOCK_SLOTS
 from specjax.attention.ragged import MAX_TREE_SLOTS
 from specjax.decoding.cache_memory import default_cache_bytes
@@ -46,8 +47,9 @@ class EngineSettings:
                 allowed = f"from {least} to {most}" if most else f"of at least {least}"
                 raise ValueError(f"{name} is {value!r:.80}; use None or an integer {allowed}.")
             vars(self)[name] = int(value)
-        if self.verifier not in (None, *get_args(Rule)):
-            raise ValueError(f"verifier is {self.verifier!r}; use None or one of {get_args(Rule)}.")
+        for name, known in (("verifier", get_args(Rule)), ("attention", tuple(BACK_ENDS))):
+            if (value := getattr(self, name)) not in (None, *known):
+                raise ValueError(f"{name} is {value!r:.80}; use None or one of {known}.")
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from specjax.models.fields import MAX_EXPERTS, MAX_HEAD_DIM, MAX_LAYERS, Fields
 from specjax.models.rope import Rope
 
 HUNYUAN = ("hunyuan", "hunyuan_v1_dense", "hunyuan_v1_moe")
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", *HUNYUAN)
+MISTRAL = ("mistral", "ministral")
+FAMILIES = ("llama", *MISTRAL, "qwen2", "qwen3", "qwen3_moe", *HUNYUAN)
 
 # What transformers assumes where a config is silent.
-_DEFAULT_MAX_LENGTH = {"mistral": 131072, "qwen2": 32768, "qwen3": 32768, "qwen3_moe": 32768}
+_DEFAULT_MAX_LENGTH = {"qwen2": 32768, "qwen3": 32768, "qwen3_moe": 32768}
+_DEFAULT_MAX_LENGTH |= dict.fromkeys(MISTRAL, 131072)
 _DEFAULT_WINDOW = 4096
 
 
@@ -90,7 +92,7 @@ class ModelConfig:
         hunyuan = family in HUNYUAN
         heads, kv_heads, head_dim = _heads(fields, family)
         max_length = fields.size("max_position_embeddings", _DEFAULT_MAX_LENGTH.get(family, 2048))
-        attention_bias = family not in ("mistral", "qwen2") and fields.flag("attention_bias")
+        attention_bias = family not in (*MISTRAL, "qwen2") and fields.flag("attention_bias")
         qk_norm: Any = "before_rope" if family.startswith("qwen3") else None
         if hunyuan and fields.flag("use_qk_norm", _has(tensor_names, ".key_layernorm.")):
             qk_norm = "after_rope"
@@ -110,6 +112,30 @@ class ModelConfig:
             output_bias=attention_bias,
             mlp_bias=family in ("llama", *HUNYUAN) and fields.flag("mlp_bias"),
             tie_word_embeddings=fields.flag("tie_word_embeddings"),
+        )
+
+
+def check_target(stated: Mapping[str, Any], config: ModelConfig) -> None:
+    """Refuses the keys that would change a target's logits in transformers or vLLM, but not here.
+
+    A drafter's layers are read from the same keys, and give some of them a meaning.
+    """
+    fields = Fields(stated)
+    fields.require("is_causal", True)
+    for key in ("attention_chunk_size", "llama_4_scaling", "per_layer_config"):
+        if stated.get(key):
+            raise ValueError(f"{key} is {stated[key]!r:.80}; it is not supported")
+    window = stated.get("sliding_window") if stated.get("use_sliding_window", True) else None
+    if config.model_type.startswith("qwen") and not fields.flag("use_sliding_window"):
+        window = None
+    if not window or fields.size("sliding_window") >= config.max_length:
+        return
+    used = ["sliding_attention" if layer.window else "full_attention" for layer in config.layers]
+    assumed = used if config.model_type.startswith("qwen") else "sliding_attention"
+    if fields.per_layer("layer_types", config.num_layers, assumed) != used:
+        raise ValueError(
+            f"sliding_window and layer_types ask for windows that {config.model_type} does not"
+            " have in every library; remove them, or use the model_type mistral or qwen3"
         )
 
 
@@ -155,13 +181,11 @@ def _layers(
 
 def _windows(config: Mapping[str, Any], layers: int) -> list[int | None]:
     fields, family = Fields(config), config["model_type"]
-    enabled = family == "mistral" or (
-        family.startswith("qwen") and fields.flag("use_sliding_window")
-    )
+    enabled = family in MISTRAL or (family.startswith("qwen") and fields.flag("use_sliding_window"))
     if not enabled or config.get("sliding_window", _DEFAULT_WINDOW) is None:
         return [None] * layers
     window = fields.size("sliding_window", _DEFAULT_WINDOW)
-    if family in ("mistral", "qwen3_moe"):
+    if family == "qwen3_moe" or (family in MISTRAL and "layer_types" not in fields):
         return [window] * layers
     if "layer_types" not in fields:
         first = fields.size("max_window_layers", 28, least=0)

@@ -1,6 +1,6 @@
 """Checked access to the values of a `config.json`."""
 
-import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,7 +49,7 @@ class Fields:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
             raise ValueError(f"{key} is {value!r}; it must be a positive number")
         return float(value)
 

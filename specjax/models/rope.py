@@ -37,6 +37,8 @@ class Rope:
         key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         inherited = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
         scaling = Fields(inherited | Fields(config.get(key) or {}, key).values)
+        if any(isinstance(value, Mapping) for value in scaling.values.values()):
+            raise ValueError(f"{key} is given by type of layer; only one RoPE for all is supported")
         scaling.require("partial_rotary_factor", 1)
         kind = scaling.get("rope_type", scaling.get("type", "default"))
         if kind not in ROPE_KINDS:
@@ -48,6 +50,8 @@ class Rope:
             theta *= scaling.number("alpha") ** (head_dim / (head_dim - 2))
         frequencies = theta ** (-np.arange(0, head_dim, 2) / head_dim)
         original = scaling.number("original_max_position_embeddings", max_length)
+        # As in transformers, the value at the top level comes first.
+        original = Fields(config).number("original_max_position_embeddings", original)
         magnitude = 1.0
         if kind == "linear":
             frequencies /= scaling.number("factor")

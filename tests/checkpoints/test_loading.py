@@ -9,8 +9,9 @@ import sys
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
-from specjax import models
+from specjax import load, models
 from specjax.checkpoints import load_model
 from tests.models.cases import (
     assert_same_weights,
@@ -218,3 +219,45 @@ def test_peak_memory_stays_near_the_weights(tmp_path):
     command = [sys.executable, "-c", PEAK_MEMORY, TARGETS / "llama", tmp_path]
     peak = int(subprocess.run(command, check=True, capture_output=True).stdout)
     assert peak < 1.5 * sum(tensor.nbytes for tensor in tensors.values())
+
+
+def test_a_tied_checkpoint_may_store_only_its_head(tmp_path):
+    tensors = tensors_of("llama3_rope")
+    tensors[HEAD] = tensors.pop(EMBEDDING)
+    model = load_model(write_checkpoint(tmp_path, "llama3_rope", tensors))
+    assert_same_weights(model, golden_model("llama3_rope"))
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (load, {"max_model_len": 9}, "load has no setting 'max_model_len'.*'max_length'"),
+        (load, {"max_lenght": 9}, "Did you mean 'max_length'"),
+        (load, {"tensor_parallel_size": 2}, "Did you mean 'mesh'"),
+        (load, {"max_tokens": 9}, "Pass 'max_new_tokens' to generate"),
+        (load, {"trust_remote_code": True}, "Leave it out"),
+        (load, {"xyz": 1}, "Use model, drafter"),
+        (load, {"attention": "xal"}, "attention is 'xal'.*'xla'"),
+        (load, {"dtype": "bf16"}, "dtype is 'bf16'"),
+        (load_model, {"torch_dtype": "float32"}, "Did you mean 'dtype'"),
+        (load_model, {"max_length": 9}, "Pass 'max_length' to specjax.load"),
+        (load_model, {"trainable": True, "quantize": "int8"}, "leave out dtype and quantize"),
+    ],
+)
+def test_wrong_keywords_are_refused_before_the_model_is_looked_for(function, options, message):
+    with pytest.raises(ValueError, match=message):
+        function("./absent", **options)
+
+
+def test_gradients_need_a_trainable_model():
+    def loss(model):
+        return model(np.array([[1, 2, 3]])).var()
+
+    packed = load_model(TARGETS / "llama_sharded_bf16")
+    for gradient in (nnx.grad(loss), nnx.jit(nnx.grad(loss)), jax.grad(loss, allow_int=True)):
+        with pytest.raises(ValueError, match="trainable=True"):
+            gradient(packed)
+    model = load_model(TARGETS / "llama_sharded_bf16", trainable=True)
+    gradients = jax.tree.leaves(nnx.jit(nnx.grad(loss))(model))
+    assert len(gradients) == len(jax.tree.leaves(model))
+    assert all(each.dtype == np.float32 and np.any(np.asarray(each)) for each in gradients)

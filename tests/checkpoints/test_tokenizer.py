@@ -150,3 +150,47 @@ def test_a_published_template():
     ending = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
     assert tokenizer.render_chat(HELLO).endswith(ending)
     assert tokenizer.encode_chat(HELLO)[-7:] == [19556, 2, 198, 1, 520, 9531, 198]
+
+
+def test_tokens_that_only_the_config_lists(tmp_path):
+    added = {"258": {"content": "<x>", "special": True}, "257": {"content": "<think>"}}
+    tokenizer = from_folder(
+        tmp_path, added_tokens_decoder=added, extra_special_tokens={"tool_token": "<y>"}
+    )
+    assert tokenizer.encode("<think><x><y>") == [0, 257, 258, 259]
+    assert tokenizer.decode([257, 258, 259]) == "<think>"
+    assert tokenizer.special_token_id("tool_token") == 259
+
+
+def test_the_older_files_count_only_without_that_list(tmp_path):
+    (tmp_path / "added_tokens.json").write_text('{"<think>": 257, "<end>": 258}')
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": {"content": "<end>"}}')
+    older = from_folder(tmp_path, eos_token="<s>")
+    assert older.special_token_id("eos_token") == 258 and older.decode([257, 258]) == "<think>"
+    newer = from_folder(tmp_path, eos_token="<s>", added_tokens_decoder={})
+    assert newer.special_token_id("eos_token") == 0 and "<think>" not in newer.vocabulary()
+
+
+def test_special_tokens_may_be_split_and_a_space_put_in_front(tmp_path):
+    assert len(from_folder(tmp_path, split_special_tokens=True).encode("<s>", False)) == 3
+    spaced = from_folder(tmp_path, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    assert spaced.decode(spaced.encode("a")) == " a"
+
+
+@pytest.mark.parametrize(
+    ("config", "tokens"),
+    [({}, "▁a<s>b"), ({"legacy": True}, "▁a<s>▁b"), ({"add_prefix_space": False}, "a<s>b")],
+)
+def test_llamas_tokenizer_takes_its_spaces_from_the_config(tmp_path, config, tokens):
+    byte_fallback().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    config = config | {"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer.from_checkpoint(Checkpoint(tmp_path))
+    assert "".join(map(tokenizer.backend.id_to_token, tokenizer.encode("a<s>b"))) == tokens
+
+
+@pytest.mark.parametrize("listed", [[1], {"x": "a"}, {"3": {}}, {"3": {"content": 1}}])
+def test_a_damaged_list_of_tokens_is_refused(tmp_path, listed):
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json"):
+        from_folder(tmp_path, added_tokens_decoder=listed)

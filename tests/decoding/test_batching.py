@@ -89,7 +89,7 @@ def test_any_mix_gives_each_request_its_run_alone(request, alone, name, mix):
 
 
 def test_requests_that_outgrow_the_cache_wait_and_none_fails(tight, alone, prompt_tokens_read):
-    params = SamplingParams(max_new_tokens=200, seed=3, ignore_eos=True, logprobs=1)
+    params = SamplingParams(max_new_tokens=200, temperature=1, seed=3, ignore_eos=True, logprobs=1)
     prompts = [[1], [2], [3], [4]]
     answers = tight.generate(prompts, params=[params] * 4)
     assert sum(prompt_tokens_read) > 4, "no request was evicted"

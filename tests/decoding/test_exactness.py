@@ -12,7 +12,7 @@ TARGET = TARGETS / "llama"
 PROMPT = load_file(TARGET / "expected.safetensors")["input_ids"][0].tolist()
 SETTINGS = [
     {"temperature": 0},
-    {"seed": 1},
+    {"seed": 1, "temperature": 1},
     {"seed": 2, "temperature": 0.7, "top_p": 0.9, "frequency_penalty": 0.4},
     {"seed": 3, "top_k": 4, "logprobs_mode": "processed"},
 ]

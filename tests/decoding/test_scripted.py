@@ -180,7 +180,9 @@ def frequencies(engine, **sampling):
 
 def test_sampling_follows_the_target(engine):
     follow(engine, constant_table([0.5, 0.3, 0.2]))
-    np.testing.assert_allclose(frequencies(engine, seed=0), [0.5, 0.3, 0.2], atol=0.03)
+    np.testing.assert_allclose(
+        frequencies(engine, seed=0, temperature=1), [0.5, 0.3, 0.2], atol=0.03
+    )
 
 
 def test_filters_and_bias_reach_every_slot(engine):
@@ -201,7 +203,7 @@ def test_rows_keep_their_own_settings(engine):
     together = engine.generate([[1]] * 6, params=params)
     assert together == [engine.generate([[1]], params=each)[0] for each in params]
     assert together[0].token_ids == [0] * 20
-    repeated = engine.generate([[1]] * 6, seed=1, max_new_tokens=20)
+    repeated = engine.generate([[1]] * 6, seed=1, temperature=1, max_new_tokens=20)
     assert len({tuple(answer.token_ids) for answer in repeated}) == 6
     assert repeated[0] == together[2]
     first, second = (engine.generate([[1]], temperature=1, max_new_tokens=40) for _ in range(2))

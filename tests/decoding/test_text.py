@@ -31,3 +31,28 @@ def test_an_answer_decoded_at_its_end_has_the_pieces_of_its_stream(decoder):
         streamed.finish([], stop_token=False)
         at_once.finish(ids[1:], stop_token=False)
         assert (at_once.text, at_once.pieces()) == (streamed.text, streamed.pieces())
+
+
+@pytest.mark.parametrize(
+    ("stop", "skip", "text"),
+    [
+        ("<s>", True, "ab"),
+        ("b<s>c", True, "a"),
+        ("<s>cd", True, "ab"),
+        ("<s>a", True, "abcd"),
+        ("bc", True, "a"),
+        ("s", True, "abcd"),
+        ("<s>", False, "ab"),
+        ("d", False, "ab<s>c"),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token(stop, skip, text):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"ab": 0, "<s>": 1, "c": 2, "d": 3}, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    backend.add_special_tokens(["<s>"])
+    builder = TextBuilder(Tokenizer(backend), [stop], (), skip)
+    for token in range(4):
+        if builder.add(token, may_stop=True):
+            break
+        assert text.startswith(builder.settled())
+    assert builder.text == "".join(builder.pieces()) == text

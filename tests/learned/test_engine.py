@@ -27,7 +27,7 @@ SAMPLING = [
     specjax.SamplingParams(max_new_tokens=20, ignore_eos=True, prompt_logprobs=True, **settings)
     for settings in (
         {"temperature": 0},
-        {"seed": 1},
+        {"seed": 1, "temperature": 1},
         {"seed": 2, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.2},
         {"temperature": 0, "frequency_penalty": 0.5},
     )

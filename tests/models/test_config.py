@@ -145,3 +145,37 @@ def test_followers_of_a_wider_sharing_factor():
 def test_refusals(case, changes, message):
     with pytest.raises(ValueError, match=message):
         read(case, **changes)
+
+
+@pytest.mark.parametrize("family", ["mistral", "ministral"])
+def test_mistral_may_have_windows_in_some_layers(family):
+    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+    config = read("mistral", model_type=family, layer_types=kinds)
+    assert [layer.window for layer in config.layers] == [8, None, 8]
+    assert [layer.window for layer in read("mistral", model_type=family).layers] == [8, 8, 8]
+
+
+@pytest.mark.parametrize("case", ["llama3_rope", "qwen3_yarn"])
+def test_the_original_length_at_the_top_level_comes_first(case):
+    inner = config_of(case)["rope_parameters"] | {"original_max_position_embeddings": 12}
+    rope = read(case, original_max_position_embeddings=12).rope
+    assert rope == read(case, rope_parameters=inner).rope != read(case).rope
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"is_causal": False},
+        {"sliding_window": 8},
+        {"layer_types": ["sliding_attention"] * 3, "sliding_window": 8},
+        {"attention_chunk_size": 8},
+        {"per_layer_config": {"1": {"rms_norm_eps": 1}}},
+        {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}},
+        {"transformers_weights": "other.safetensors"},
+        {"rms_norm_eps": 10**400},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_keys_that_would_change_the_logits_are_refused(tmp_path, changes):
+    with pytest.raises(ValueError, match=next(iter(changes))):
+        load_model(write_checkpoint(tmp_path, "llama", **changes))

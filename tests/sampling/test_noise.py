@@ -41,7 +41,7 @@ def test_noise_at_a_few_tokens_is_the_whole_vocabularys():
 
 
 def test_sampled_drafts_get_new_noise_at_each_step_unless_it_is_shared():
-    sampling = SamplingBatch.stack([SAMPLED, settings(64, seed=1)])
+    sampling = SamplingBatch.stack([SAMPLED, settings(64, seed=1, temperature=1)])
     rekey = jax.jit(SamplingBatch.for_sampled_drafts)
     keys = [sampling.key] + [rekey(sampling, np.full(2, length)).key for length in (3, 4)]
     assert [len({tuple(key[row].tolist()) for key in keys}) for row in (0, 1)] == [3, 1]
