@@ -90,8 +90,8 @@ class Checkpoint:
     """A hub name with an optional `@revision`, a folder, or the path of a config file.
 
     Only the small files are fetched at once, and the weights when `tensors` is first read. What
-    the hub's cache holds is used without asking the network. For a PEFT adapter, `tensors` are
-    those of its base model, which is `base` unless they lie in the adapter's own folder.
+    the hub's cache holds is used without asking the network. For a PEFT adapter, `config` and
+    `tensors` are its base model's, which is `base` unless it lies in the adapter's own folder.
     """
 
     def __init__(
@@ -102,7 +102,6 @@ class Checkpoint:
         self.name = os.fspath(name)
         path = local_path(name, "the model")
         self.on_hub = not os.path.exists(path)
-        self._complete = not self.on_hub
         if self.on_hub:
             self.name = _hub_name(name, revision)
             path = _cached_folder(self.name) or _download(self.name, SMALL_FILES)
@@ -112,33 +111,29 @@ class Checkpoint:
         self.folder = self.config_path.parent
         if self.config_path.suffix != ".json":
             raise ValueError(f"{path} is a file; pass the folder that holds {CONFIG}")
-        self._is_base = is_base
-        if not self.config_path.is_file():
-            self.fetch_settings()
-        if not self.config_path.is_file():
-            if self.base is None:
-                raise ValueError(
-                    f"{self.name} has no {CONFIG}; it must be a Hugging Face checkpoint"
-                )
+        self._unknown: list[str] = []
+        self.fetch_settings()
+        self.adapter_config = self._read_adapter_config(is_base)
+        self.base: Checkpoint | None = self._open_base()
+        if self.base is not None:
             self.config_path = self.base.config_path
+        if not self.config_path.is_file():
+            raise ValueError(f"{self.name} has no {CONFIG}; it must be a Hugging Face checkpoint")
         self.config = read_json(self.config_path)
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.name!r})"
 
-    @cached_property
-    def adapter_config(self) -> dict[str, Any] | None:
-        self.fetch_settings()
+    def _read_adapter_config(self, is_base: bool) -> dict[str, Any] | None:
         if (self.folder / ADAPTER_CONFIG).exists():
-            if self._is_base:
+            if is_base:
                 raise ValueError(f"{self.name} holds an adapter too; merge that one first")
             return read_json(self.folder / ADAPTER_CONFIG)
         if (self.folder / ADAPTER_WEIGHTS).exists():
             raise ValueError(f"{self.name} has {ADAPTER_WEIGHTS} but no {ADAPTER_CONFIG}")
         return None
 
-    @cached_property
-    def base(self) -> "Checkpoint | None":
+    def _open_base(self) -> "Checkpoint | None":
         """The model that an adapter names. As in transformers, a local folder's own comes first."""
         if self.adapter_config is None:
             return None
@@ -152,8 +147,7 @@ class Checkpoint:
         try:
             local = isinstance(name, str) and os.path.exists(name)
             revision = None if local else self.adapter_config.get("revision")
-            base = Checkpoint(name or "", revision, is_base=True)
-            return base.base or base
+            return Checkpoint(name or "", revision, is_base=True)
         except ValueError as error:
             raise ValueError(
                 f"{self.name} is an adapter, and the base_model_name_or_path in its"
@@ -187,13 +181,26 @@ class Checkpoint:
 
     def fetch_settings(self) -> None:
         """Completes a cache that holds only some of the small files."""
-        if not self._complete:
-            _complete_snapshot(self.name, self.folder)
-            self._complete = True
+        if self.on_hub:
+            self._unknown = _complete_snapshot(self.name, self.folder)
+
+    def check_complete(self) -> None:
+        """Without the hub's list of files, looks for those that nearly every target has."""
+        usual = [TOKENIZER_CONFIG] if (self.folder / TOKENIZER).exists() else []
+        usual += [] if self.base else [GENERATION_CONFIG]
+        reason = "not in the hub's cache, and the hub could not be reached"
+        if missing := [file for file in usual if file in self._unknown]:
+            raise ValueError(
+                f"{self.name} may need {' and '.join(missing)}: {reason}. Load it once with the"
+                f" network, or pass the folder {self.folder} to take it as it is"
+            )
+        if self.base is not None:
+            self.base.check_complete()
+        elif TOKENIZER in self._unknown:
+            warnings.warn(f"{self.name} is loaded without {TOKENIZER}: {reason}", stacklevel=2)
 
     def content_files(self, *, weights: bool = True) -> list[Path]:
         """Every file that decides its answers, fetched if need be, in a fixed order."""
-        self.fetch_settings()
         others = (name for name in SMALL_FILES if name not in (CONFIG, WEIGHTS_INDEX))
         files = [self.config_path, *(p for name in others for p in sorted(self.folder.glob(name)))]
         if self.base is not None:
@@ -276,16 +283,17 @@ def _cached_folder(name: str) -> Path | None:
     return None
 
 
-def _complete_snapshot(name: str, folder: Path) -> None:
+def _complete_snapshot(name: str, folder: Path) -> list[str]:
+    """Returns the absent files that the hub may have, if it cannot be asked."""
     # The hub's client notes a file that a commit lacks in this way, and so asks only once.
     marks = folder.parent.parent / ".no_exist" / folder.name
     absent = (file for file in SMALL_FILES if "*" not in file and not (folder / file).exists())
     unknown = [file for file in absent if not (marks / file).exists()]
     if not unknown:
-        return
+        return []
     listed = _list_files(name.partition("@")[0], folder.name)
     if listed is None:
-        return _check_unlisted(name, folder, unknown)
+        return unknown
     wanted = [file for file in listed if any(fnmatch(file, small) for small in SMALL_FILES)]
     if not all((folder / file).exists() for file in wanted):
         _download(name, SMALL_FILES, folder.name)
@@ -295,6 +303,7 @@ def _complete_snapshot(name: str, folder: Path) -> None:
         marks.mkdir(parents=True, exist_ok=True)
         for file in set(unknown) - set(listed):
             (marks / file).touch()
+    return []
 
 
 def _list_files(repository: str, commit: str) -> list[str] | None:
@@ -305,20 +314,6 @@ def _list_files(repository: str, commit: str) -> list[str] | None:
     with suppress(Exception):  # Each release has its own network errors.
         return hub.list_repo_files(repository, revision=commit)
     return None
-
-
-def _check_unlisted(name: str, folder: Path, unknown: list[str]) -> None:
-    """Without the hub's list, only the files that nearly every model has can be missed."""
-    usual = [TOKENIZER_CONFIG] if (folder / TOKENIZER).exists() else []
-    usual += [] if (folder / ADAPTER_CONFIG).exists() else [GENERATION_CONFIG]
-    reason = "not in the hub's cache, and the hub could not be reached"
-    if missing := [file for file in usual if file in unknown]:
-        raise ValueError(
-            f"{name} may need {' and '.join(missing)}: {reason}. Load it once with the network,"
-            f" or pass the folder {folder} to take it as it is"
-        )
-    if TOKENIZER in unknown:
-        warnings.warn(f"{name} is loaded without {TOKENIZER}: it is {reason}", stacklevel=2)
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:

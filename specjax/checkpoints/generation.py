@@ -12,7 +12,6 @@ _LIBRARY_MAX_LENGTH = 20  # Old releases of transformers wrote this default into
 
 def read_generation(checkpoint: Checkpoint, changes: Mapping[str, Any] | None) -> dict[str, Any]:
     """Without `generation_config.json`, the same keys are taken from `config.json`."""
-    checkpoint.fetch_settings()
     path = checkpoint.find(GENERATION_CONFIG)
     if path.exists():
         stated = read_json(path)

@@ -63,6 +63,7 @@ def load_model(
     """
     check_options(dtype, quantize, trainable)
     checkpoint = open_checkpoint(model, revision)
+    checkpoint.check_complete()
     check_adapter(checkpoint)
     generation = read_generation(checkpoint, generation_config)
     dtype = "float32" if trainable else dtype

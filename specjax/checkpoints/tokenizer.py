@@ -33,7 +33,6 @@ class Tokenizer:
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
         """The checkpoint's tokenizer, or None if it has no `tokenizer.json`."""
-        checkpoint.fetch_settings()
         path = checkpoint.find(TOKENIZER)
         if not path.exists():
             return None
@@ -46,7 +45,7 @@ class Tokenizer:
         sources = [checkpoint, checkpoint.base] if checkpoint.base else [checkpoint]
         source = next((s for s in sources if (s.folder / TOKENIZER_CONFIG).exists()), checkpoint)
         named = (templates.read_templates(s, s.optional_json(TOKENIZER_CONFIG)) for s in sources)
-        return cls(backend, apply_settings(backend, source), next(filter(None, named), {}))
+        return cls(*apply_settings(backend, source), next(filter(None, named), {}))
 
     @property
     def has_chat_template(self) -> bool:

@@ -11,19 +11,28 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
-def apply_settings(backend: Tokenizer, checkpoint: Checkpoint) -> dict[str, str]:
-    """Completes `backend`, and returns its special tokens by role."""
+def apply_settings(backend: Tokenizer, checkpoint: Checkpoint) -> tuple[Tokenizer, dict[str, str]]:
+    """The completed tokenizer, and its special tokens by role."""
     config = checkpoint.optional_json(TOKENIZER_CONFIG)
     older = checkpoint.optional_json(SPECIAL_TOKENS), checkpoint.optional_json(ADDED_TOKENS)
+    special = _special_ids(backend)
     try:
         _set_spaces(backend, config, checkpoint.config.get("model_type"))
-        backend.encode_special_tokens = bool(config.get("split_special_tokens"))
-        return _add_tokens(backend, config, *older)
+        roles = _add_tokens(backend, config, *older)
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise ValueError(
             f"{TOKENIZER_CONFIG}, {SPECIAL_TOKENS} or {ADDED_TOKENS} of {checkpoint.name} cannot"
             f" be used: {error!r}"
         ) from None
+    if special - _special_ids(backend):
+        # The library goes on skipping a token that was special once.
+        backend = Tokenizer.from_str(backend.to_str())
+    backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+    return backend, roles
+
+
+def _special_ids(backend: Tokenizer) -> set[int]:
+    return {index for index, token in backend.get_added_tokens_decoder().items() if token.special}
 
 
 def _add_tokens(
@@ -79,6 +88,7 @@ def _set_spaces(backend: Tokenizer, config: Mapping[str, Any], family: Any) -> N
         backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1)] * (scheme != "never"))
     elif kind in ("GPT2Tokenizer", "Qwen2Tokenizer") and prefix is not None:
         first: Any = backend.pre_tokenizer
-        for step in first if isinstance(first, pre_tokenizers.Sequence) else [first]:
+        parts: Any = first if isinstance(first, pre_tokenizers.Sequence) else [first]
+        for step in parts:
             if isinstance(step, pre_tokenizers.ByteLevel):
                 step.add_prefix_space = prefix

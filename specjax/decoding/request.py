@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -77,7 +77,7 @@ class Request:
                 f"max_length of generation_config.json, {total}. Pass max_new_tokens=."
             )
         if total < int(self.sampling.max_lengths[0]):
-            limit = np.full_like(self.sampling.max_lengths, total)
+            limit: Any = np.full_like(self.sampling.max_lengths, total)
             self.sampling = replace(self.sampling, max_lengths=limit)
 
     @property

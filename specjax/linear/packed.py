@@ -53,7 +53,7 @@ def _flatten_with_keys(weight: PackedWeight) -> tuple[Any, tuple[Any, Any]]:
 jax.tree_util.register_pytree_with_keys(
     PackedWeight,
     _flatten_with_keys,
-    lambda static, arrays: PackedWeight(*arrays, *static),
+    lambda static, arrays: PackedWeight(*[*arrays, *static]),
     _flatten,
 )
 

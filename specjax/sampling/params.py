@@ -174,7 +174,8 @@ class SamplingParams:
             values["total_length"] = defaults.stated(
                 generation_config, "max_length", defaults.length
             )
-        return ResolvedParams(**vars(self) | values | {"stop_token_ids": stop_ids})
+        values["stop_token_ids"] = stop_ids
+        return ResolvedParams(**vars(self) | values)
 
     def _check_defaults(self, generation_config: Mapping[str, Any]) -> None:
         defaults.check_generation_config(generation_config)

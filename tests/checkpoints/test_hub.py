@@ -95,11 +95,12 @@ def test_a_cache_that_lacks_a_file_is_completed(hub, chat_model, file):
 
 @pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json"])
 def test_without_the_network_an_incomplete_cache_is_refused(hub, chat_model, file):
-    Checkpoint(NAME)
+    hub.download(NAME, None, ["*"])
     (hub.snapshot / file).unlink()
     hub.error = ConnectionError("no network")
     with pytest.raises(ValueError, match=f"may need {file}.*pass the folder"):
         load_model(NAME)
+    assert Checkpoint(NAME).tensors, "a learned drafter needs neither file"
 
 
 def test_a_cache_that_another_library_filled_loads_without_the_network(hub, chat_model):

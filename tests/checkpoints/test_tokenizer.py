@@ -160,6 +160,8 @@ def test_tokens_that_only_the_config_lists(tmp_path):
     assert tokenizer.encode("<think><x><y>") == [0, 257, 258, 259]
     assert tokenizer.decode([257, 258, 259]) == "<think>"
     assert tokenizer.special_token_id("tool_token") == 259
+    demoted = from_folder(tmp_path, added_tokens_decoder={"0": {"content": "<s>"}})
+    assert demoted.decode([0]) == "<s>"
 
 
 def test_the_older_files_count_only_without_that_list(tmp_path):
