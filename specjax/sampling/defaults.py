@@ -20,7 +20,7 @@ OFF = {
 }
 
 # Keys that no setting stands for, and their values that do nothing.
-_UNSUPPORTED = dict.fromkeys(
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = dict.fromkeys(
     ("num_beams", "num_beam_groups", "encoder_repetition_penalty", "guidance_scale"), (None, 1)
 ) | dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), (None,))
 _UNSUPPORTED |= dict.fromkeys(
