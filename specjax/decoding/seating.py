@@ -7,7 +7,7 @@ it does not grow with the replicas.
 import heapq
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -65,6 +65,8 @@ class Seating:
         """Seats a request on its longest cached prefix, unless pages are short."""
         pool = self.pools[replica]
         prefix = pool.find(request.tokens)
+        if (known := request.prompt_logprobs) is not None and len(known) < len(request.prompt):
+            known += pool.find_logprobs(request.prompt)[len(known) :]
         reused = max(min(prefix.length - self._sizes.lookahead, request.reusable), 0)
         shared = prefix.pages[: reused // pool.page_size]
         pool.share(shared)
@@ -142,10 +144,12 @@ class Seating:
         """Gives each request its part of a step. Returns those that have news for the scheduler."""
         requests, places, chunks = launched
         if isinstance(result, SpeculativeProposals):
+            drafts = replace(result, notes=None)
             for request in requests:
-                request.proposals = jax.tree.map(lambda array: array[places], result)
+                request.proposals = jax.tree.map(lambda array: array[places], drafts)
             return [request for request in requests if not request.done]
-        small = replace(result.verdict, top_ids=(), top_logprobs=())  # These are read in place.
+        read_in_place: dict[str, Any] = {"top_ids": (), "top_logprobs": ()}
+        small = replace(result.verdict, **read_in_place)
         verdict = jax.tree.map(lambda array: array[places], small)
         for request, replica, chunk in zip(requests, places[0], chunks):
             if not request.done and result.prompt_logprobs is not None:
@@ -179,7 +183,8 @@ class Seating:
             del self.new_prompts[request.prompt_key]
 
     def _remember(self, request: Request) -> None:
-        self.pools[request.replica].remember(request.tokens[: request.cached], request.pages)
+        pool, logprobs = self.pools[request.replica], request.prompt_logprobs or ()
+        pool.remember(request.tokens[: request.cached], request.pages, logprobs)
 
     def _pages_needed(self, request: Request) -> int:
         """The step in flight may add a whole tree before the next one runs."""

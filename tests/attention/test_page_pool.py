@@ -19,6 +19,18 @@ def test_a_prefix_may_end_inside_a_page():
     assert pool.find([5, 6, 7]) == Prefix([], 0)
 
 
+def test_logprobs_last_as_long_as_their_pages():
+    pool = PagePool(2, 4)
+    pages = pool.allocate(2)
+    pool.remember([1, 2, 3, 4, 5, 6, 7], pages, [None, -2, -3, -4, -5, -6])
+    pool.remember([1, 2, 3, 4], pages)
+    pool.release(pages)
+    assert pool.find_logprobs([1, 2, 3, 4, 5, 6, 7]) == [None, -2, -3, -4, -5, -6]
+    assert pool.find_logprobs([1, 2, 9]) == [None, -2]
+    store(pool, [1, 2, 3, 4, 8])
+    assert pool.find_logprobs([1, 2, 3, 4]) == []
+
+
 def test_pages_in_use_follow_the_tokens_and_not_the_pool():
     pool = PagePool(1000, 4)
     assert max(page for i in range(200) for page in store(pool, [i] * 12)) < 6

@@ -107,6 +107,23 @@ def test_chunked_prompt_logprobs_equal_one_pass(model, tight):
         assert answer.prompt_logprobs == pytest.approx([None, *expected], abs=2e-4)
 
 
+def test_prompt_logprobs_of_a_cached_context_are_not_computed_again(
+    alone, tight, prompt_tokens_read, caplog
+):
+    params = specjax.SamplingParams(max_new_tokens=6, prompt_logprobs=True)
+    context = TEXT[900:1050]
+    prompts = [context + ending for ending in ([91, 1, 2], [92, 3, 4, 5], [92, 3, 4, 5])]
+    expected = [answer for prompt in prompts for answer in alone(prompt, params)]
+    reads = []
+    for prompt, wanted in zip(prompts, expected):
+        tight.generate([context], max_new_tokens=1)  # Caches it without scores, and loses none.
+        prompt_tokens_read.clear()
+        assert_same(tight.generate([prompt], params=params), [wanted])
+        reads.append(sum(prompt_tokens_read))
+    assert reads == [153, 5, 1]
+    assert "malformed" not in caplog.text
+
+
 def test_samples_share_a_prefill_and_a_next_turn_reuses_the_cache(adaptive, prompt_tokens_read):
     adaptive.reset()
     answers = adaptive.generate([TEXT[:100]], n=4, max_new_tokens=20, seed=0, ignore_eos=True)
