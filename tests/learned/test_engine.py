@@ -138,9 +138,21 @@ def test_eagle3_in_chunks_of_eight_leaves_output_and_prompt_logprobs_unchanged()
 
 
 @pytest.mark.parametrize("name", ["eagle3_norms", *slow("dflash_zlab")])
-def test_past_its_own_context_a_drafter_stops_and_the_request_goes_on(name, tmp_path):
+def test_a_drafter_goes_on_past_its_own_context(name, tmp_path):
     def shorten(config, tensors):
         config.get("transformer_layer_config", config)["max_position_embeddings"] = 12
+
+    case = replace(golden(name), folder=copy_case(name, tmp_path, shorten))
+    proposals = chain_engine(case, 3).propose([TEXT[:length] for length in (9, 12, 20)])
+    assert proposals.proposal_lens.tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize("name", slow("eagle3_norms", "dflash_zlab"))
+def test_under_dynamic_rope_a_drafter_stops_there_and_the_request_goes_on(name, tmp_path):
+    def shorten(config, tensors):
+        layers = config.get("transformer_layer_config", config)
+        layers["max_position_embeddings"] = 12
+        layers["rope_parameters"] |= {"rope_type": "dynamic", "factor": 2.0}
 
     case = replace(golden(name), folder=copy_case(name, tmp_path, shorten))
     engine = chain_engine(case, 3)

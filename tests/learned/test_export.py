@@ -1,6 +1,7 @@
 """What is saved is what upstream saves, and opens again as the same drafter."""
 
 import json
+import os
 import shlex
 from dataclasses import replace
 
@@ -24,6 +25,8 @@ from tests.learned.cases import (
     EAGLE3_CASES,
     RANDOM_CASES,
     ZLAB_CASES,
+    assert_close,
+    copy_case,
     golden,
     golden_target,
     network_and_target,
@@ -134,6 +137,65 @@ def test_the_command_that_serves_an_export():
     }
     for name in ("three_modules", "dspark_rnn", "dflash_zlab_sliding"):
         assert serve_command(network_and_target(name)[0].config, "a/b", "c") is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("dflash", {"sample_from_anchor": True}),
+        ("dflash2", {"sample_from_anchor": True}),
+        ("dspark", {"markov_rank": 0}),
+    ],
+)
+def test_there_is_no_command_that_vllm_refuses(kind, options):
+    target = golden_target().config
+    assert serve_command(DrafterConfig.for_target(target, kind), "a/b", "c")
+    assert serve_command(DrafterConfig.for_target(target, kind, **options), "a/b", "c") is None
+
+
+@pytest.mark.parametrize("name", ["eagle3_norms", "eagle3_fc_norm"])
+def test_an_export_sorts_its_taps_and_their_weights(name, tmp_path):
+    def rotate(config, tensors):
+        """As specjax 0.1 exported `taps: [5, 2, 4]`."""
+        del config["transformers_version"]
+        key = "eagle_aux_hidden_state_layer_ids"
+        config[key] = np.roll(config[key], 1).tolist()
+        for part in tensors.keys() & {"fc.weight", "input_norm.weight"}:
+            tensors[part] = np.roll(tensors[part], 32, axis=-1)
+        norms = [f"fc_norm.{i}.weight" for i in range(3 * config["fc_norm"])]
+        tensors |= {part: tensors[norms[i - 1]] for i, part in enumerate(norms)}
+
+    case = golden(name)
+    network = load_network(copy_case(name, tmp_path / "old", rotate), case.target)
+    assert network.config.taps == case.network.config.taps
+    tapped = jax.random.normal(jax.random.key(0), (3, 2, 32))
+    assert_close(network.fuse(case.target, tapped), case.network.fuse(case.target, tapped))
+    config, tensors = saved(network, case.target, tmp_path / "new")
+    assert tuple(config["eagle_aux_hidden_state_layer_ids"]) == case.network.config.taps
+    jax.tree.map(
+        np.testing.assert_array_equal, tensors, load_file(case.folder / "model.safetensors")
+    )
+
+
+def test_a_new_drafter_sorts_its_taps_but_reads_them_as_its_checkpoints_do():
+    config = DrafterConfig.for_target(golden_target().config, "eagle3", taps=[5, 2, 4])
+    assert (config.taps, config.tap_order) == ((2, 4, 5), (5, 2, 4))
+
+
+def test_an_export_has_the_mode_of_the_umask(tmp_path):
+    before = os.umask(0o027)
+    try:
+        save_network(*network_and_target("eagle3_plain"), tmp_path)
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o640}
+
+
+def test_an_export_refuses_a_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="a URL"):
+        save_network(*network_and_target("eagle3_plain"), "gs://bucket/run")
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_export_never_replaces_another_checkpoint(tmp_path):

@@ -39,6 +39,7 @@ def flatten(config):
     return rest
 
 
+SINKS = {"mask_token_id": 95, "attention_sink_bias": True}
 HEAD_OPTIONS = ("markov_rank", "enable_confidence_head", "confidence_head_with_markov")
 
 
@@ -193,6 +194,13 @@ def test_random_weights_need_only_the_configs(tmp_path):
         ("dflash_zlab", {"dflash_config": {}}, "mask_token_id is missing"),
         ("dflash_zlab", {"block_size": 200}, "block_size is 200"),
         ("dflash_zlab", {"projector_type": "domino"}, "projector_type is 'domino'"),
+        ("dflash_zlab", {"dflash_config": SINKS}, "attention_sink_bias is True"),
+        ("dflash_zlab", {"use_aux_hidden_state": False}, "use_aux_hidden_state is False"),
+        ("dflash_zlab", {"dspark_draft_topk": 8}, "dspark_draft_topk"),
+        ("dflash2_zlab", {"logit_scale": 2}, "logit_scale is 2"),
+        ("eagle3_specforge", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden"),
+        ("eagle3_specforge", {"is_causal": False}, "is_causal is False"),
+        ("eagle3_specforge", {"num_hidden_layers": 2}, "lacks layers.1"),
         ("dflash_zlab", {"specjax_drafter_version": 2}, "specjax_drafter_version is 2"),
     ],
 )

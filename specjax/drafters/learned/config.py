@@ -63,10 +63,13 @@ class DrafterConfig:
     Attributes:
         decoder_fields: The drafter's own layers as a Hugging Face config. Multi-layer EAGLE has
             one layer per module.
-        taps: The target's layers whose input it reads, each `tap_size` wide.
+        taps: The target's layers whose input it reads, each `tap_size` wide. They get sorted.
+        tap_order: The order in which its weights read the taps, if they were given unsorted.
+            An export moves the weights into the sorted order.
         depth: The length of chain that an EAGLE drafter was trained for.
         normed_last_tap: The tap after the target's last layer is taken after its final norm.
         own_embedding: It has its own table and does not borrow the target's; `own_head` likewise.
+        own_mask_embedding: A vector of its own takes the place of the mask token's embedding.
         norm_output: An EAGLE step feeds back its normed output.
         token_in_every_layer: Each EAGLE-3 layer reads the token's embedding, not only the first.
         sample_from_anchor: A block's first slot predicts a draft too.
@@ -112,9 +115,17 @@ class DrafterConfig:
     selector_rank: int = 0
     selector_top_k: int = 0
 
+    tap_order: tuple[int, ...] = ()
+    own_mask_embedding: bool = False
+
     def __post_init__(self) -> None:
         _check_kind(self.kind)
         _check_types(self)
+        if (ascending := tuple(sorted(self.taps))) != self.taps:
+            object.__setattr__(self, "tap_order", self.taps)
+            object.__setattr__(self, "taps", ascending)
+        elif tuple(sorted(self.tap_order)) != ascending:  # `replace` gave it other taps.
+            object.__setattr__(self, "tap_order", ())
         object.__setattr__(self, "decoder", _read_decoder(self.decoder_fields))
         _check_values(self)
 

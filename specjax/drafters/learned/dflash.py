@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -21,7 +22,7 @@ from specjax.drafters.learned.network import (
     norm_of,
 )
 from specjax.linear import Weight
-from specjax.models import Angles, Decoder, DecoderLayer, Linear
+from specjax.models import Angles, Decoder, DecoderLayer, Linear, WeightSpec
 from specjax.models.decoder import apply_head
 
 Blocks = Float[Array, "*blocks slots hidden"]
@@ -60,6 +61,11 @@ class DFlashNetwork(DraftNetwork):
         self.hidden_norm = norm_of(config, "hidden_norm")
         self.layers = nnx.List(BlockLayer(config, i) for i in range(config.decoder.num_layers))
         self.norm = norm_of(config, "norm")
+        self.mask_embedding: nnx.Param[Any] | None = (
+            nnx.Param(WeightSpec.of("mask_embedding", config.decoder.hidden_size))
+            if config.own_mask_embedding
+            else None
+        )
 
     def context(
         self, target: Decoder, tapped: Tapped, positions: Int[Array, "*tokens"]
@@ -80,7 +86,11 @@ class DFlashNetwork(DraftNetwork):
         """The head's input at every slot of every block."""
         config, slots = self.config, jnp.arange(self.config.block_size)
         token_ids = jnp.where(slots == 0, anchor_ids[..., None], config.mask_token_id)
-        x = self.embed(target, token_ids, jnp.asarray(valid)[..., None])
+        real = jnp.asarray(valid)[..., None]
+        x = self.embed(target, token_ids, real)
+        if self.mask_embedding is not None:
+            masked = (real & (token_ids == config.mask_token_id))[..., None]
+            x = jnp.where(masked, self.mask_embedding.get_value().astype(x.dtype), x)
         x *= config.input_embedding_scale
         angles = config.decoder.rope(anchor_positions[..., None] + slots)
         for index, layer in enumerate(self.layers):
@@ -97,13 +107,6 @@ class DFlashNetwork(DraftNetwork):
         if config.window_follows_slot:
             return jnp.maximum(own - window + 1, 0), jnp.minimum(until, own + window)
         return jnp.maximum(anchor - window, 0), until
-
-    def logits(
-        self, head: Weight, hidden: Hidden, markov: Array | None = None, mesh: Mesh | None = None
-    ) -> Array:
-        logits = super().logits(head, hidden, mesh=mesh) * self.config.output_multiplier
-        cap = self.config.final_logit_softcapping
-        return cap * jnp.tanh(logits / cap) if cap else logits
 
     def draft_blocks(
         self, target: Decoder, docs: Documents, anchors: Int[Array, "B N"]

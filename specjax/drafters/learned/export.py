@@ -3,7 +3,8 @@
 import json
 import os
 import shlex
-from dataclasses import fields
+import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ from safetensors.numpy import save_file
 
 from specjax.checkpoints.files import CONFIG, WEIGHTS, read_json, replacing
 from specjax.drafters.learned.config import BLOCK_KINDS, SETTINGS, DrafterConfig
-from specjax.drafters.learned.layouts import EMBEDDING, HEAD, VERSION, VERSION_KEY
+from specjax.drafters.learned.layouts import EMBEDDING, HEAD, STORED_SETTINGS, VERSION, VERSION_KEY
 from specjax.drafters.learned.network import DraftNetwork
+from specjax.drafters.learned.pickled import MASK_FILE
+from specjax.drafters.learned.rewriting import in_layer_order
 from specjax.linear import to_dense
 from specjax.models import Decoder, named_tensors
+from specjax.paths import local_path
 
 # The release whose config classes and loaders this layout follows.
 _SPECULATORS_VERSION = "0.9.0"
@@ -43,9 +47,14 @@ def save_network(
 
     Each file appears whole or not at all, the config last. On several hosts, all must call it.
     """
-    folder, marks = Path(folder).expanduser(), {"speculators_model_type", VERSION_KEY}
+    folder, marks = (
+        local_path(folder, "the export's folder"),
+        {"speculators_model_type", VERSION_KEY},
+    )
     if (folder / CONFIG).exists() and marks.isdisjoint(read_json(folder / CONFIG)):
         raise ValueError(f"{folder} holds a checkpoint that is no export; choose another folder")
+    if (folder / MASK_FILE).exists():
+        raise ValueError(f"{folder} holds another drafter's {MASK_FILE}; choose another folder")
     dtype, config = jnp.dtype(dtype or target.dtype), network.config
     weights = named_tensors(network.blueprint(), network)
     if not fits_speculators(config):
@@ -56,6 +65,7 @@ def save_network(
             weights.setdefault(EMBEDDING, to_dense(target.embed_tokens.weight.get_value()))
             weights.setdefault(HEAD, to_dense(target.head))
     tensors = {name: _on_host(weight.astype(dtype)) for name, weight in weights.items()}
+    tensors = in_layer_order(tensors, config)
     if network.draft_token_ids is not None:
         token_ids = _on_host(network.draft_token_ids).astype(np.int64)
         tensors["d2t"] = token_ids - np.arange(len(token_ids))
@@ -63,7 +73,7 @@ def save_network(
     if jax.process_index() == 0:
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / WEIGHTS) as path:
-            save_file(tensors, path, {"format": "pt"})
+            _save_tensors(tensors, path)
         with replacing(folder / CONFIG) as path:
             path.write_text(json.dumps(description | {"dtype": dtype.name}, indent=2) + "\n")
 
@@ -71,15 +81,15 @@ def save_network(
 def fits_speculators(config: DrafterConfig) -> bool:
     """Whether speculators computes the same as this drafter."""
     decoder = config.decoder
-    if config.normed_last_tap:
+    scales = config.input_embedding_scale, config.output_multiplier
+    is_scaled = scales != (1, 1) or config.final_logit_softcapping
+    if config.normed_last_tap or config.own_mask_embedding or is_scaled:
         return False
     if config.kind == "eagle3":
         more_tokens = config.token_in_every_layer and decoder.num_layers > 1
         return config.norm_before_head and not more_tokens
     if config.kind in BLOCK_KINDS:
-        scales = config.input_embedding_scale, config.output_multiplier
-        other_mask = config.causal_blocks or (config.window_follows_slot and _has_window(config))
-        return scales == (1, 1) and not config.final_logit_softcapping and not other_mask
+        return not (config.causal_blocks or (config.window_follows_slot and _has_window(config)))
     one_plain_module = decoder.num_layers == 1 and decoder.model_type == "qwen3"
     is_reduced = config.has_reduced_vocabulary or _has_window(config)
     return one_plain_module and config.norm_output and not is_reduced
@@ -87,8 +97,7 @@ def fits_speculators(config: DrafterConfig) -> bool:
 
 def serve_command(config: DrafterConfig, target: str, folder: str | os.PathLike[str]) -> str | None:
     """The command with which vLLM serves the export, or None if vLLM lacks this drafter."""
-    other_markov_head = config.markov_rank and config.markov_head_type != "vanilla"
-    if not fits_speculators(config) or config.kind == "multi_layer_eagle" or other_markov_head:
+    if not fits_speculators(config) or not _runs_in_vllm(config):
         return None
     speculation = {
         "model": os.fspath(folder),
@@ -98,9 +107,24 @@ def serve_command(config: DrafterConfig, target: str, folder: str | os.PathLike[
     return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(speculation)])
 
 
+def _runs_in_vllm(config: DrafterConfig) -> bool:
+    if config.kind == "dspark":  # It always builds a Markov head, and only the plain one.
+        return config.markov_rank > 0 and config.markov_head_type == "vanilla"
+    return config.kind != "multi_layer_eagle" and not config.sample_from_anchor
+
+
+def _save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    """safetensors makes its file private. A new file shows the umask without changing it."""
+    path.unlink(missing_ok=True)
+    path.touch()
+    mode = stat.S_IMODE(path.stat().st_mode)
+    save_file(tensors, path, {"format": "pt"})
+    with suppress(OSError):  # A mounted bucket may have no modes.
+        path.chmod(mode)
+
+
 def _own_config(config: DrafterConfig) -> dict[str, Any]:
-    names = [setting.name for setting in fields(config) if setting.init]
-    return {VERSION_KEY: VERSION} | {name: getattr(config, name) for name in names}
+    return {VERSION_KEY: VERSION} | {name: getattr(config, name) for name in STORED_SETTINGS}
 
 
 def _speculators_config(config: DrafterConfig, target: Decoder) -> dict[str, Any]:

@@ -12,23 +12,31 @@ from specjax.drafters.learned.config import (
     default_taps,
     require_equal,
 )
+from specjax.drafters.learned.flat_layouts import deepspec, midlayer, zlab
+from specjax.drafters.learned.keys import (
+    Settings,
+    decoder_fields,
+    pick,
+    read_taps,
+    with_runtime_keys,
+)
 from specjax.models import ModelConfig
-from specjax.models.fields import MAX_LAYERS, Fields
+from specjax.models.fields import Fields
 
 VERSION_KEY = "specjax_drafter_version"
 VERSION = 1
 SPECULATORS_TYPES = {kind: kind for kind in ("eagle3", *BLOCK_KINDS)} | {"mtp": "multi_layer_eagle"}
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD, MASK_EMBEDDING = "embed_tokens.weight", "lm_head.weight", "mask_embedding"
 
-Settings = dict[str, Any]
+STORED_SETTINGS = [
+    setting.name
+    for setting in fields(DrafterConfig)
+    if setting.init and setting.name not in ("tap_order", "own_mask_embedding")
+]
+"""The keys of specjax's own layout. The tensors tell the rest."""
+
 Layout = Callable[[Fields, ModelConfig], Settings]
 
-_DECODER_KEYS = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "hidden_act"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "mlp_bias"),
-    *("max_position_embeddings", "rms_norm_eps", "layer_types", "sliding_window"),
-    *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
-)
 _DEEPSEEK_PARTS = {
     "enorm": "token_layernorm",
     "hnorm": "hidden_layernorm",
@@ -48,12 +56,14 @@ def layout_of(config: Mapping[str, Any], names: Collection[str] = ()) -> Layout 
     if "speculators_model_type" in config:
         return _speculators
     if "Qwen3DSparkModel" in architectures or "Qwen3Eagle3Model" in architectures:
-        return _deepspec
+        return deepspec
     if "dflash_config" in config or "DFlash" in architectures:
-        return _zlab
+        return zlab
+    if "DSparkDraftModel" in architectures and config.get("model_type") == "qwen3":
+        return deepspec
     has_midlayer = any(name.startswith("midlayer.") for name in names)
     if has_midlayer or "draft_vocab_size" in config or "Eagle3" in architectures:
-        return _midlayer
+        return midlayer
     return _deepseek if config.get("num_nextn_predict_layers") else None
 
 
@@ -61,12 +71,14 @@ def read_config(
     config: Mapping[str, Any], target: ModelConfig, names: Collection[str] | None
 ) -> DrafterConfig:
     """A published config for this target. `names` are the canonical ones of its tensors, if any."""
-    layout = layout_of(config) or _midlayer
+    layout = layout_of(config) or midlayer
     given = Fields(config)
     if "num_target_layers" in given:
         require_equal("number of layers", given.size("num_target_layers"), target.num_layers)
     settings = layout(given, target)
-    if layout is _midlayer and any(".q_norm." in name for name in names or ()):
+    if settings["kind"] != "multi_layer_eagle":
+        settings = with_runtime_keys(settings, layer_keys(config))
+    if layout is midlayer and any(".q_norm." in name for name in names or ()):
         settings["decoder_fields"]["model_type"] = "qwen3"
     decoder = Fields(settings["decoder_fields"])
     vocab, width = decoder.size("vocab_size"), decoder.size("hidden_size")
@@ -75,11 +87,18 @@ def read_config(
     settings["own_embedding"] = EMBEDDING in names if names else settings["tap_size"] != width
     needs_head = settings["draft_vocab_size"] != vocab or settings["tap_size"] != width
     settings["own_head"] = needs_head or HEAD in (names or ())
+    settings["own_mask_embedding"] = MASK_EMBEDDING in (names or ())
     drafter = DrafterConfig(**settings)
     drafter.check_fit(target)
     return replace(
         drafter, normed_last_tap=drafter.normed_last_tap and target.num_layers in drafter.taps
     )
+
+
+def layer_keys(config: Mapping[str, Any]) -> Fields:
+    """The part of a config that vLLM builds the layers from."""
+    key = "transformer_layer_config"
+    return Fields(config.get(key), key) if layout_of(config) is _speculators else Fields(config)
 
 
 def canonical_names(config: Mapping[str, Any], stored: Collection[str]) -> dict[str, str]:
@@ -113,8 +132,8 @@ def _specjax(given: Fields, target: ModelConfig) -> Settings:
         raise ValueError(
             f"{VERSION_KEY} is {version!r}; this specjax reads {VERSION}, so update it"
         )
-    names = [setting.name for setting in fields(DrafterConfig) if setting.init]
-    return {name: given.get(name) for name in names} | {"taps": _taps(given, "taps", ())}
+    settings = {name: given.get(name) for name in STORED_SETTINGS}
+    return settings | {"taps": read_taps(given, "taps")}
 
 
 def _speculators(given: Fields, target: ModelConfig) -> Settings:
@@ -125,81 +144,25 @@ def _speculators(given: Fields, target: ModelConfig) -> Settings:
         )
     kind = SPECULATORS_TYPES[name]
     layers = Fields(given.get("transformer_layer_config"), "transformer_layer_config")
-    default = default_taps(target.num_layers)
     if kind in BLOCK_KINDS:
-        return _pick(given, SETTINGS[kind] | {"block_size": 8, "mask_token_id": None}) | {
+        # Checkpoints that are older than a flag lack it, and get vLLM's default.
+        absent = {"sample_from_anchor": False, "sliding_window_non_causal": kind != "dspark"}
+        return pick(given, SETTINGS[kind] | absent | {"block_size": 8, "mask_token_id": None}) | {
             "kind": kind,
-            "decoder_fields": _decoder(layers, "qwen3"),
-            "taps": _taps(given, "aux_hidden_state_layer_ids", default),
+            "decoder_fields": decoder_fields(layers, "qwen3"),
+            "taps": _speculators_taps(given, "aux_hidden_state_layer_ids", target),
         }
     settings: Settings = {"kind": kind, "depth": _speculative_tokens(given)}
     if kind == "eagle3":
-        settings["decoder_fields"] = _decoder(layers, _family(layers, "llama", "qwen3"))
-        settings["taps"] = _taps(given, "eagle_aux_hidden_state_layer_ids", default)
-        return settings | _pick(given, dict.fromkeys(SETTINGS[kind], False))
+        settings["decoder_fields"] = decoder_fields(layers, _family(layers, "llama", "qwen3"))
+        settings["taps"] = _speculators_taps(given, "eagle_aux_hidden_state_layer_ids", target)
+        absent = dict.fromkeys(SETTINGS[kind], False) | {"norm_before_residual": True}
+        return settings | pick(given, absent)
     # For `mtp` the layer config is the target's own.
     require_equal("number of layers", layers.size("num_hidden_layers"), target.num_layers)
     one_layer = {"num_hidden_layers": 1, "layer_types": None}
-    settings["decoder_fields"] = _decoder(layers, _family(layers, "qwen3")) | one_layer
+    settings["decoder_fields"] = decoder_fields(layers, _family(layers, "qwen3")) | one_layer
     return settings | {"taps": (target.num_layers,), "norm_output": True}
-
-
-def _deepspec(given: Fields, target: ModelConfig) -> Settings:
-    settings = {
-        "decoder_fields": _decoder(given, "qwen3"),
-        "taps": _taps(given, "target_layer_ids", (), offset=1),
-        "normed_last_tap": True,
-    }
-    if "Qwen3Eagle3Model" in str(given.get("architectures")):
-        depth = given.get("ttt_length", 7)
-        return settings | {"kind": "eagle3", "depth": depth, "token_in_every_layer": True}
-    block = _pick(given, {"block_size": None, "mask_token_id": None})
-    settings |= block | _dspark_heads(given) | {"sample_from_anchor": True}
-    has_heads = settings["markov_rank"] or settings["enable_confidence_head"]
-    return settings | {"kind": "dspark" if has_heads else "dflash"}
-
-
-def _zlab(given: Fields, target: ModelConfig) -> Settings:
-    options = Fields(given.values | Fields(given.get("dflash_config", {}), "dflash_config").values)
-    count, layers = given.size("num_hidden_layers", most=MAX_LAYERS), target.num_layers
-    spread = [round(1 + i * (layers - 4) / max(count - 1, 1)) for i in range(count)]
-    default = [layer + 1 for layer in (spread if count > 1 else [layers // 2])]
-    scaling = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": 0}
-    settings = _pick(options, {"block_size": 16, "mask_token_id": None} | scaling) | {
-        "kind": "dflash",
-        "decoder_fields": _decoder(given, "qwen3"),
-        "taps": _taps(options, "target_layer_ids", default, offset=1),
-        "normed_last_tap": True,
-        "window_follows_slot": True,
-        "causal_blocks": given.flag("is_causal", False),
-        "sliding_window_non_causal": not given.flag("is_causal", True),
-    }
-    if "projector_type" in options:
-        options.require("projector_type", "dspark")
-        return settings | _dspark_heads(options) | {"kind": "dspark", "sample_from_anchor": True}
-    if "selector_rank" in options:
-        own = [name for name in SETTINGS["dflash2"] if name.startswith(("conv_", "selector_"))]
-        return settings | _pick(options, dict.fromkeys(own)) | {"kind": "dflash2"}
-    return settings
-
-
-def _midlayer(given: Fields, target: ModelConfig) -> Settings:
-    """EAGLE-3 from SafeAILab, SpecForge and AngelSlim."""
-    decoder = _decoder(given, "llama") | {"num_hidden_layers": 1, "layer_types": None}
-    # AngelSlim copies HunYuan's `alpha` into the config, but trains with plain RoPE.
-    for key in ("rope_scaling", "rope_parameters"):
-        if "alpha" in (scaling := Fields(given.get(key, {}), key)):
-            decoder[key] = {"rope_theta": scaling.get("rope_theta", given.get("rope_theta", 10000))}
-    options = Fields(given.get("eagle_config", {}), "eagle_config")
-    default = default_taps(target.num_layers)
-    return {
-        "kind": "eagle3",
-        "decoder_fields": decoder,
-        "taps": _taps(options, "eagle_aux_hidden_state_layer_ids", default, offset=1),
-        "fc_norm": given.flag("fc_norm"),
-        "norm_before_head": given.flag("norm_output", True),
-        "depth": 7,
-    }
 
 
 def _deepseek(given: Fields, target: ModelConfig) -> Settings:
@@ -216,35 +179,18 @@ def _deepseek(given: Fields, target: ModelConfig) -> Settings:
     }
 
 
-def _decoder(given: Fields, family: str) -> Settings:
-    return {key: given.get(key) for key in _DECODER_KEYS if key in given} | {"model_type": family}
-
-
 def _family(layers: Fields, *known: str) -> str:
-    family = layers.get("model_type", "qwen3")
+    family = layers.get("model_type", known[0])
     if family not in known:
         raise ValueError(f"the layers' model_type is {family!r}; use {' or '.join(known)}")
     return family
 
 
-def _pick(given: Fields, defaults: Mapping[str, Any]) -> Settings:
-    """A key whose default is None is required."""
-    return {key: given.get(key, default) for key, default in defaults.items()}
-
-
-def _dspark_heads(given: Fields) -> Settings:
-    off = {"enable_confidence_head": False, "confidence_head_with_markov": False}
-    return _pick(given, {"markov_rank": 0, "markov_head_type": "vanilla"} | off)
-
-
-def _taps(given: Fields, key: str, default: Collection[int], offset: int = 0) -> tuple[int, ...]:
-    """With an `offset` of 1, the config counts layers by their output."""
-    if key not in given and default:
-        return tuple(default)
-    ids = given.get(key)
-    if not isinstance(ids, list) or any(type(layer) is not int for layer in ids):
-        raise ValueError(f"{key} is {ids!r}; it must be a list of layer numbers")
-    return tuple(layer + offset for layer in ids)
+def _speculators_taps(given: Fields, key: str, target: ModelConfig) -> tuple[int, ...]:
+    taps = read_taps(given, key, default_taps(target.num_layers))
+    # speculators trains on vLLM's states, which come in the order of the layers. Exports of
+    # specjax, which lack this key, list the taps as their weights read them.
+    return tuple(sorted(taps)) if "transformers_version" in given else taps
 
 
 def _speculative_tokens(given: Fields) -> int:

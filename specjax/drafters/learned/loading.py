@@ -15,17 +15,19 @@ from specjax import models
 from specjax.checkpoints import Checkpoint, check_fit, load_weights
 from specjax.checkpoints.files import WEIGHTS, WEIGHTS_INDEX
 from specjax.drafters.learned import layouts
-from specjax.drafters.learned.config import DrafterConfig
+from specjax.drafters.learned.config import BLOCK_KINDS, DrafterConfig
 from specjax.drafters.learned.dflash import DFlash2Network, DFlashNetwork, DSparkNetwork
 from specjax.drafters.learned.eagle3 import Eagle3Network
 from specjax.drafters.learned.heads import BlockConvolution
 from specjax.drafters.learned.multi_layer import MultiLayerNetwork
 from specjax.drafters.learned.network import DraftNetwork
-from specjax.drafters.learned.pickled import read_pickled
+from specjax.drafters.learned.pickled import MASK_FILE, read_mask_embedding, read_pickled
+from specjax.drafters.learned.rewriting import in_plain_attention
 from specjax.drafters.trees import drafter_quantization
 from specjax.linear import take_rows
 from specjax.models import Decoder, Placement
 from specjax.models.weights import Progress
+from specjax.report import LOG
 
 PICKLED_WEIGHTS = "pytorch_model.bin"
 NETWORKS: dict[str, type[DraftNetwork]] = {
@@ -81,6 +83,10 @@ def load_network(
     for name, rows_of in tables.items():
         if name in tensors and _repeats(tensors[name], rows_of, target):
             del tensors[name]
+    if config.kind in BLOCK_KINDS:
+        layers = layouts.layer_keys(checkpoint.config)
+        tensors = in_plain_attention(tensors, layers, config.decoder.head_dim)
+        tensors |= _mask_embedding(checkpoint, config)
     config = _read_config(checkpoint, target, tensors)
     token_ids = _read_vocabulary(tensors, config, checkpoint.name)
     blueprint = NETWORKS[config.kind](config, _replicated(token_ids, target))
@@ -159,6 +165,16 @@ def _stored_tensors(checkpoint: Checkpoint) -> Mapping[str, np.ndarray]:
     if has(PICKLED_WEIGHTS) and not has(WEIGHTS, WEIGHTS_INDEX):
         return read_pickled(checkpoint.folder / PICKLED_WEIGHTS)
     return checkpoint.tensors
+
+
+def _mask_embedding(checkpoint: Checkpoint, config: DrafterConfig) -> dict[str, np.ndarray]:
+    try:
+        checkpoint.fetch(MASK_FILE)
+    except ValueError:  # Few drafters have one, so a complete cache must work without the hub.
+        LOG.warning("The hub could not be asked whether %s has a %s.", checkpoint.name, MASK_FILE)
+    if not (path := checkpoint.folder / MASK_FILE).exists():
+        return {}
+    return {layouts.MASK_EMBEDDING: read_mask_embedding(path, config.mask_token_id)}
 
 
 def _repeats(table: np.ndarray, rows_of: Callable[[Array], Array], target: Decoder) -> bool:

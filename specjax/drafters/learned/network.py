@@ -81,8 +81,9 @@ class DraftNetwork(nnx.Module):
     def features(self, target: Decoder, tapped: Tapped) -> list[Array]:
         """The target's states as the network was trained on them, one array per tap."""
         normed = target.config.num_layers if self.config.normed_last_tap else None
-        states = zip(self.config.taps, jnp.unstack(tapped.astype(target.dtype)))
-        return [target.norm(state) if tap == normed else state for tap, state in states]
+        states = dict(zip(self.config.taps, jnp.unstack(tapped.astype(target.dtype))))
+        order = self.config.tap_order or self.config.taps
+        return [target.norm(states[tap]) if tap == normed else states[tap] for tap in order]
 
     def head(self, target: Decoder) -> Weight:
         """The `[draft vocabulary, hidden]` weight that gives the logits."""
@@ -92,7 +93,9 @@ class DraftNetwork(nnx.Module):
         self, head: Weight, hidden: Hidden, markov: Array | None = None, mesh: Mesh | None = None
     ) -> Array:
         """Float32 logits over the draft vocabulary. Only DSpark has `markov` features."""
-        return apply_head(head, hidden, mesh)
+        logits = apply_head(head, hidden, mesh) * self.config.output_multiplier
+        cap = self.config.final_logit_softcapping
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 class ChainStart(NamedTuple):

@@ -20,6 +20,7 @@ from specjax.drafters.interface import (
 from specjax.drafters.learned.network import Hidden, Tapped, only
 from specjax.drafters.trees import TreeShape, pass_cost
 from specjax.models import Decoder
+from specjax.models.fields import MAX_SIZE
 
 Caches = tuple[PagedCache, ...]
 
@@ -69,8 +70,12 @@ class NetworkProposer(SpeculativeProposer):
     def drafting_rows(
         self, context: DraftContext, ready: Bool[Array, " B"] | bool = True
     ) -> tuple[DraftContext, "ActiveRows"]:
-        """The context without the rows that are not ready or are past the drafter's own limit."""
-        context = context.up_to(self.network.config.decoder.max_length, ready)
+        """The context without the rows that are not ready, or are past a dynamic RoPE's length.
+
+        `max_position_embeddings` is no limit otherwise: it often is just the training length.
+        """
+        limit = self.network.config.decoder.rope.max_length
+        context = context.up_to(limit or MAX_SIZE, ready)
         return context, ActiveRows(context.max_drafts > 0)
 
     def logits(self, target: Decoder, hidden: Hidden) -> Float[Array, "*tokens Vd"]:
