@@ -54,14 +54,22 @@ class SpeculativeProposals:
             object.__setattr__(self, "proposal_lens", lens)
 
     def __repr__(self) -> str:
+        parents = "" if self.parents is None else f", parents={self.parents}"
         return (
             f"SpeculativeProposals(proposal_token_ids={self.proposal_token_ids}, "
-            f"proposal_probs={_shape(self.proposal_probs)}, proposal_lens={self.proposal_lens})"
+            f"proposal_probs={_shape(self.proposal_probs)}, proposal_lens={self.proposal_lens}"
+            f"{parents})"
         )
 
     def valid(self) -> Bool[Array, "batch drafts"]:
         """Which entries are drafts rather than padding."""
         return jnp.arange(self.proposal_token_ids.shape[-1]) < self.proposal_lens[..., None]
+
+    def well_formed(self, vocab_size: int) -> Bool[Array, "batch drafts"]:
+        """Which drafts are tokens of the vocabulary, and follow the root or an earlier draft."""
+        ids, parents = self.proposal_token_ids, self.parent_slots()
+        has_parent = (parents >= 0) & (parents <= jnp.arange(ids.shape[-1]))
+        return self.valid() & has_parent & (ids >= 0) & (ids < vocab_size)
 
     def parent_slots(self) -> Int[Array, "batch drafts"]:
         """`parents`, spelled out for a chain too."""

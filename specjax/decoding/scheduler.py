@@ -21,11 +21,17 @@ from specjax.decoding.request import Request
 from specjax.decoding.runner import Arrival, Runner
 from specjax.decoding.seating import Launched, Seating
 from specjax.decoding.sizes import StepShape
+from specjax.report import LOG
 from specjax.runtime.worker import Worker
 from specjax.sampling import SamplingNeeds
 
 _VERSION = attrgetter("version")
 _GROWTH = 1.3  # A larger program is asked for once the rows are this close to outgrowing theirs.
+_DROPPED = (
+    "The drafter proposed malformed drafts, which were dropped; the output is unaffected. Ids must"
+    " be in the vocabulary, with -1 only after a row's last draft. In `parents`, 0 is the root and"
+    " i + 1 is draft i, which must come before its children. This is reported once."
+)
 
 
 class _Flight(NamedTuple):
@@ -51,6 +57,7 @@ class Scheduler(Worker):
         self._queue: list[Call] = []  # Those with waiting requests, the oldest weights first.
         self._calls: set[Call] = set()  # Those with running requests.
         self._version = 0
+        self._reported_drops = False
         self._flight: _Flight | None = None
         self._last_shape: StepShape | None = None
         self._step_clock = self._mark = 0.0
@@ -273,6 +280,7 @@ class Scheduler(Worker):
         now = time.perf_counter()
         seconds, self._mark = now - self._mark + flight.launch_seconds, now
         self._step_clock += seconds
+        self._report_drops(result.notes if flight.shape.kind == "propose" else result.dropped)
         for request in self.seating.hand_out(flight.launched, result):
             request.charge(self._step_clock)
             if request.finish_reason or request.error or request.proposals:
@@ -284,6 +292,11 @@ class Scheduler(Worker):
             record = partial(self.budget.record, flight.shape, int(rows.max()))
             self.once_agreed(partial(record, float(counts.sum() / rows.sum())), seconds)
         return True
+
+    def _report_drops(self, dropped: Any) -> None:
+        if not self._reported_drops and dropped is not None and dropped.any():
+            self._reported_drops = True
+            LOG.warning(_DROPPED)
 
     def _finish(self, request: Request) -> None:
         self._unseat(request)

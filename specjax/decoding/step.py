@@ -67,6 +67,8 @@ class Outcome(NamedTuple):
     prompt_logprobs: Float[AnyArray, " reads"] | None
     lags: Bool[AnyArray, ""]
     """A drafter was still catching up."""
+    dropped: Bool[AnyArray, ""] | None = None
+    """A drafter proposed malformed drafts. None in a step without drafts."""
 
 
 def empty_state(
@@ -132,7 +134,8 @@ def step(
 ) -> tuple[State, Outcome | SpeculativeProposals]:
     """One pass of the target. Plain decoding is the step whose shape has no drafts.
 
-    `settings` has a row for each seat, and a last one for idle rows.
+    `settings` has a row for each seat, and a last one for idle rows. A step that only proposes
+    gives `Outcome.dropped` as its proposals' notes.
     """
     live = (rows.reads > 0) & ~state.ended[rows.seats]
     rows = rows._replace(reads=rows.reads * live, decoding=rows.decoding & live)
@@ -140,18 +143,18 @@ def step(
     context = _context(shape, target, state, sampling, rows)
     drafter, drafter_state, proposed = drafter and drafter.only(shape.members), state.drafter, None
     proposals = SpeculativeProposals(jnp.zeros((shape.rows, 0), jnp.int32), no_proposals=True)
-    origins, lags = proposals.proposal_token_ids, jnp.bool_(False)
+    origins, lags, dropped = proposals.proposal_token_ids, jnp.bool_(False), None
     if drafter is not None and shape.drafts:
         with jax.named_scope("propose"):
             proposed, drafter_state = drafter.get_spec_proposals(
                 drafter_state, context, shape.drafts
             )
             proposals, origins = select_drafts(proposed, context, rows.prices)
-            lags = drafter.lags(drafter_state, context)
+            lags, dropped = drafter.lags(drafter_state, context), drafter.drops(proposed, context)
     if shape.kind == "propose":  # These are greedy, and so drawn from no distribution.
         ids, lens = proposals.proposal_token_ids, proposals.proposal_lens
         bare = SpeculativeProposals(ids, None, lens, False, proposals.parents, proposals.values)
-        return replace(state, drafter=drafter_state), bare
+        return replace(state, drafter=drafter_state), replace(bare, notes=dropped)
 
     with jax.named_scope("score"):
         drafts = shape.total_drafts
@@ -202,7 +205,7 @@ def step(
             )
             context = replace(context, history=after.history, cached_lengths=after.cached_lengths)
             state = replace(state, drafter=drafter.observe(drafter_state, context, seen))
-    return state, Outcome(verdict, prompt_logprobs, lags)
+    return state, Outcome(verdict, prompt_logprobs, lags, dropped)
 
 
 def _context(

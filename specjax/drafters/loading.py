@@ -1,5 +1,6 @@
 """From whatever `drafter=` may be to a proposer."""
 
+import difflib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -14,6 +15,25 @@ from specjax.models import Decoder
 
 OneDrafter: TypeAlias = str | os.PathLike[str] | Decoder | SpeculativeProposer | Callable[..., Any]
 Drafter: TypeAlias = OneDrafter | Sequence[OneDrafter]
+
+_LOOKUP = "our name for that is 'lookup'"
+_PLAIN = "for plain decoding pass None, or `--drafter none` to a command"
+_CHECKPOINT = "pass that drafter's hub name (owner/name) or folder, whose config tells its kind"
+# What other libraries call their methods, without case and punctuation.
+_METHODS = {
+    **dict.fromkeys(("lookup", "ngram", "ngramgpu", "suffix", "suffixdecoding", "pld"), _LOOKUP),
+    **dict.fromkeys(("promptlookup", "promptlookupdecoding", "lookahead", "recycling"), _LOOKUP),
+    **dict.fromkeys(("eagle3", "dflash", "dflash2", "dspark", "multilayereagle"), _CHECKPOINT),
+    **dict.fromkeys(("draft", "draftmodel", "standalone", "assistant"), _CHECKPOINT),
+    **dict.fromkeys(("none", "off", "plain"), _PLAIN),
+    **dict.fromkeys(
+        ("mtp", "nextn", "deepseekmtp"), "for a model's own MTP modules, name it as its own drafter"
+    ),
+    **dict.fromkeys(
+        ("eagle", "eagle2", "medusa", "mlpspeculator"),
+        "that method is not supported; pass the hub name or folder of an EAGLE-3 or DFlash drafter",
+    ),
+}
 
 
 def load_drafter(
@@ -31,6 +51,7 @@ def load_drafter(
     if name == "lookup":
         return LookupDrafter(depth=depth, top_k=top_k)
     try:
+        _refuse_method(name)
         checkpoint = Checkpoint(name)
     except ValueError as error:
         raise ValueError(f"the drafter is neither 'lookup' nor a checkpoint: {error}") from None
@@ -45,6 +66,16 @@ def load_drafter(
 def as_proposer(drafter: Drafter) -> Mixture:
     """One proposer with calibrated values, for one drafter or a list of them."""
     return Mixture(_members(drafter))
+
+
+def _refuse_method(name: Any) -> None:
+    """A bare word is never worth asking the hub for: every drafter there has an owner."""
+    if not isinstance(name, str) or "/" in name or os.path.exists(os.path.expanduser(name)):
+        return
+    word = "".join(filter(str.isalnum, name.lower()))
+    nearest = difflib.get_close_matches(word, _METHODS, n=1, cutoff=0.75)
+    advice = _METHODS[nearest[0]] if nearest else "a hub name has the form owner/name"
+    raise ValueError(f"no folder is named {name!r}; {advice}")
 
 
 def _members(drafter: Any) -> list[SpeculativeProposer]:

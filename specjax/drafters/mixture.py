@@ -19,7 +19,7 @@ from specjax.drafters.interface import (
     TargetPass,
 )
 from specjax.drafters.merging import best_nodes, union
-from specjax.drafters.records import Record, checked
+from specjax.drafters.records import Record, checked, has_malformed
 from specjax.models import Decoder
 from specjax.structures import PAD, SpeculativeProposals
 
@@ -123,6 +123,11 @@ class Mixture(SpeculativeProposer):
 
     def lags(self, state: MixtureState, context: DraftContext) -> Bool[Array, ""]:
         each = [self.members[index].lags(state.members[index], context) for index in self.enabled]
+        return jnp.stack(each).any()
+
+    def drops(self, proposed: SpeculativeProposals, context: DraftContext) -> Bool[Array, ""]:
+        """Whether `get_spec_proposals` got malformed drafts from a member."""
+        each = [has_malformed(own, context) for own in proposed.notes.proposals.values()]
         return jnp.stack(each).any()
 
     def observe(self, state: MixtureState, context: DraftContext, seen: TargetPass) -> MixtureState:

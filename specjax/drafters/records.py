@@ -36,8 +36,8 @@ class Record:
         ids, on_path = proposals.proposal_token_ids, proposals.ancestors()
         depths = on_path.sum(-1, dtype=jnp.int32)
         names = jnp.where(on_path, token_hash(ids, depths)[:, None], 0).sum(-1)
-        usable = proposals.valid() & (ids >= 0) & (ids < context.target.config.vocab_size)
-        usable &= context.max_drafts[:, None] > 0
+        sound = proposals.well_formed(context.target.config.vocab_size)
+        usable = (sound[:, None] | ~on_path).all(-1) & (context.max_drafts[:, None] > 0)
         guesses = proposals.notes
         if not isinstance(guesses, Guesses):
             guesses = _guess(proposals, depths, context)
@@ -102,6 +102,16 @@ def checked(proposed: Any, name: str, context: DraftContext, budget: int) -> tup
     if isinstance(proposals.notes, Guesses):
         fields["notes"] = jax.tree.map(lambda array: array[:, :budget], proposals.notes)
     return replace(proposals, **fields), state
+
+
+def has_malformed(proposals: SpeculativeProposals, context: DraftContext) -> Bool[Array, ""]:
+    """Whether a row that may draft has a draft that no step could verify."""
+    ids, valid = proposals.proposal_token_ids, proposals.valid()
+    malformed = valid & ~proposals.well_formed(context.target.config.vocab_size)
+    # A row ends at its first negative id, so any draft behind a gap is lost too.
+    ends_at_gap = (jnp.arange(ids.shape[1]) == proposals.proposal_lens[:, None]) & (ids < 0)
+    malformed |= ends_at_gap.any(-1, keepdims=True) & ~valid & (ids >= 0)
+    return (malformed & (context.max_drafts[:, None] > 0)).any()
 
 
 def _guess(proposals: SpeculativeProposals, depths: Array, context: DraftContext) -> Guesses:

@@ -50,13 +50,10 @@ def _clean(
     proposals: SpeculativeProposals, on_path: Bool[Array, "B K K"], context: DraftContext
 ) -> tuple[SpeculativeProposals, Bool[Array, "B K"]]:
     """Proposals with sound parents and falling values, and which drafts the target can read."""
-    ids, parents = proposals.proposal_token_ids, proposals.parent_slots()
-    nodes = jnp.arange(ids.shape[1])
-    has_parent = (parents >= 0) & (parents <= nodes)
+    sound = proposals.well_formed(context.target.config.vocab_size)
     if proposals.parents is not None:
-        proposals = replace(proposals, parents=jnp.where(has_parent, parents, 0))
-    sound = proposals.valid() & has_parent & (ids >= 0) & (ids < context.target.config.vocab_size)
-    values = jnp.ones(ids.shape) if proposals.values is None else proposals.values
+        proposals = replace(proposals, parents=jnp.where(sound, proposals.parents, 0))
+    values = jnp.ones(sound.shape) if proposals.values is None else proposals.values
     values = jnp.where(sound, jnp.clip(jnp.nan_to_num(values), 0, 1), -1)
     values = jnp.where(on_path, values[:, None], 1).min(-1)
     fits = (on_path.sum(-1) <= context.max_depth[:, None]) & (context.max_drafts[:, None] > 0)
