@@ -29,7 +29,7 @@ _SCALING = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_sof
 
 
 def deepspec(given: Fields, target: ModelConfig) -> Settings:
-    settings = {"taps": _taps(given, ()), "normed_last_tap": True}
+    settings: Settings = {"taps": _taps(given, ()), "normed_last_tap": True}
     if "Qwen3Eagle3Model" in str(given.get("architectures")):
         wiring = {"depth": given.get("ttt_length", 7), "token_in_every_layer": True}
         return settings | _eagle3(given, "qwen3") | wiring
