@@ -53,7 +53,8 @@ def acceptance(completions: Completions | Mapping[str, Completions]) -> "Figure"
 def draft_tree(engine: Engine, prompt: Any) -> "Figure":
     """The drafts of one greedy step after a prompt or conversation, with the accepted path.
 
-    To see a step inside an answer, pass its `prompt_token_ids` and its first `token_ids`.
+    To see a step inside an answer, pass its `prompt_token_ids` and its first `token_ids`. Call
+    `engine.reset()` first, or the drafter has already seen that answer.
     """
     if is_conversation(prompt) and engine.tokenizer is not None:
         prompt = engine.tokenizer.encode_chat(prompt)

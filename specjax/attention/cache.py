@@ -24,7 +24,7 @@ from specjax.hardware import hardware, round_up
 PAGE_SIZE = 64
 
 # Imported on first use, so that `import specjax` loads neither Numba nor Pallas.
-_CLASSES = {
+BACK_ENDS = {
     "xla": ("specjax.attention.cache", "PagedCache"),
     "cpu": ("specjax.attention.cpu_cache", "CpuCache"),
     "pallas_gpu": ("specjax.attention.hopper.paged", "HopperCache"),
@@ -73,7 +73,7 @@ class PagedCache:
 
         `implementation` is "xla", "cpu", "pallas_gpu" or "pallas_tpu"; None picks by the device.
         """
-        backends.check_name(implementation, tuple(_CLASSES))
+        backends.check_name(implementation, tuple(BACK_ENDS))
         dtype = jnp.dtype(dtype)
         sizes = page_size, kv_heads, head_dim, dtype
 
@@ -196,7 +196,7 @@ def storable(k: Array, v: Array) -> tuple[Array, Array]:
 
 
 def _load_class(name: str) -> type[PagedCache]:
-    module, class_name = _CLASSES[name]
+    module, class_name = BACK_ENDS[name]
     return getattr(importlib.import_module(module), class_name)
 
 

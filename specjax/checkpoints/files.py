@@ -26,6 +26,7 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MASK_FILE = "mask_embedding.pt"  # Of some block drafters.
 SMALL_FILES = [
     CONFIG,
     WEIGHTS_INDEX,
@@ -35,6 +36,7 @@ SMALL_FILES = [
     SPECIAL_TOKENS,
     ADDED_TOKENS,
     ADAPTER_CONFIG,
+    MASK_FILE,
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]

@@ -101,4 +101,5 @@ class JobRows:
             "float16" if stored == "bfloat16" and predates_ampere(self.session.mesh) else stored
         )
         digest = content_digest(self.checkpoint, weights=not loading.random_weights)
-        return digest, loading.dtype or default, loading.quantize, loading.random_weights
+        form = loading.dtype or default, loading.quantize, loading.random_weights
+        return digest, *form, self.session.generation_config

@@ -77,6 +77,9 @@ class LoadOptions:
     verifier: Annotated[str | None, option("Force rejection, block or gumbel.", "RULE")] = None
     dtype: Annotated[str | None, option("bfloat16, float16 or float32.", "TYPE")] = None
     quantize: Annotated[str | None, option("int8 rounds the target's weights.", "TYPE")] = None
+    generation_config: Annotated[
+        str | None, option("Changes to the model's generation_config.json.", "JSON")
+    ] = None
     max_length: Annotated[int | None, option("The most tokens of prompt and answer.", "N")] = None
     batch_size: Annotated[int | None, option("The most requests that run at once.", "N")] = None
     cache_bytes: Annotated[float | None, option("Memory for the caches, such as 8e9.", "N")] = None

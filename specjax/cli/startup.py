@@ -41,7 +41,12 @@ class Session:
             bias = _pairs("--logit-bias", sampling.logit_bias, float, "42=-1.5")
             self.sampling["logit_bias"] = bias
         self.params = SamplingParams(**self.sampling)
-        self.extras = _json_object(prompting.chat_template_kwargs)
+        self.extras = _json_object(
+            "--chat-template-kwargs", prompting.chat_template_kwargs, '{"enable_thinking": false}'
+        )
+        self.generation_config = _json_object(
+            "--generation-config", loading.generation_config, '{"num_beams": null}'
+        )
         self.mesh = start_jax(devices)
 
     def rows(self, file: str) -> list[Row]:
@@ -59,7 +64,9 @@ class Session:
         return replace(row, default_system=self.prompting.system)
 
     def load(self, **changes: Any) -> Engine:
-        options = asdict(self.loading) | changes
+        options = (
+            asdict(self.loading) | {"generation_config": self.generation_config or None} | changes
+        )
         shape = {"depth": options.pop("draft_depth"), "top_k": options.pop("draft_top_k")}
         names = options.pop("drafter") or ["lookup"]
         drafters = [load_drafter(name, **shape) for name in names if name.lower() != "none"]
@@ -129,9 +136,8 @@ def _pairs(name: str, texts: Iterable[str], kind: type, example: str) -> dict[st
     raise ValueError(f"{name} is {','.join(items)!r:.80}; write it like {example}, each name once.")
 
 
-def _json_object(text: str | None) -> dict[str, Any]:
+def _json_object(name: str, text: str | None, example: str) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text or "{}"), dict):
             return value
-    example = """'{"enable_thinking": false}'"""
-    raise ValueError(f"--chat-template-kwargs is {text!r:.80}; write a JSON object like {example}.")
+    raise ValueError(f"{name} is {text!r:.80}; write a JSON object like '{example}'.")

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import jax
 
 from specjax.attention import PAGE_SIZE, is_paged
-from specjax.attention.cache import _CLASSES as BACK_ENDS
+from specjax.attention.cache import BACK_ENDS
 from specjax.attention.paged_xla import BLOCK_SLOTS
 from specjax.attention.ragged import MAX_TREE_SLOTS
 from specjax.decoding.cache_memory import default_cache_bytes

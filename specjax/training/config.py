@@ -204,6 +204,7 @@ class TrainConfig(Section):
     loss: LossSettings = LossSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     generation: Settings = {}
+    generation_config: Settings = {}
     """Sampling settings for the target's answers."""
     chat_template_kwargs: Annotated[Settings, AfterValidator(_flags_unquoted)] = {}
     held_out: Share = 0.02

@@ -163,7 +163,7 @@ def _plan(
         "generation": stated_settings(config),
         "seed": params.seed,
         "limit": limit,
-    }
+    } | ({"generation_config": config.generation_config} if config.generation_config else {})
     key = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:16]
     folder = config.output / "data" / key
 

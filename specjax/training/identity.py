@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ from specjax.training.config import Section, TrainConfig
 _FREE_KEYS: dict[str, Any] = dict.fromkeys(
     ("steps", "output", "eval_every", "save_every", "reuse_gib", "mesh", "distributed"), True
 ) | {"optimizer": {"learning_rate", "clip"}}
-_MASK_FILE = "mask_embedding.pt"
 
 
 class Digests(NamedTuple):
@@ -86,15 +84,11 @@ def _data_digest(path: Path) -> str:
 
 
 def _drafter_digest(checkpoint: Checkpoint) -> str:
-    """With the pickled files that only drafters have."""
-    with suppress(ValueError):  # Few have one, so a complete cache must work without the hub.
-        checkpoint.fetch(_MASK_FILE)
-    mask = checkpoint.folder / _MASK_FILE
-    extra = file_digest(mask) if mask.exists() else ""
+    """A drafter's weights may be pickled."""
     try:
-        return content_digest(checkpoint) + extra
+        return content_digest(checkpoint)
     except ValueError:
         checkpoint.fetch(PICKLED_WEIGHTS)
         if not (pickled := checkpoint.folder / PICKLED_WEIGHTS).exists():
             raise
-        return content_digest(checkpoint, weights=False) + file_digest(pickled) + extra
+        return content_digest(checkpoint, weights=False) + file_digest(pickled)

@@ -90,7 +90,9 @@ def train(
         if earlier := folder.result_without_checkpoint(config.steps):
             say(f"{config.output} already holds this run's drafter.")
             return TrainResult(config.output, **earlier)
-        target = load_model(checkpoint, dtype=dtype, mesh=mesh)
+        target = load_model(
+            checkpoint, dtype=dtype, mesh=mesh, generation_config=config.generation_config
+        )
         create_network = plan_network(config, target)
         corpus = prepare_corpus(config, digests, target, folder.check_held)
         with use_mesh(target.mesh):
@@ -104,7 +106,7 @@ def train(
             tokens_per_step = _measure(export, target, corpus, drafter.chain_length)
         result = {"steps": config.steps, "metrics": metrics, "tokens_per_step": tokens_per_step}
         folder.note_finished(result)
-    _say_how_to_use(config, drafter, tokens_per_step)
+    _say_how_to_use(config, drafter, tokens_per_step, bool(corpus.held_out))
     return TrainResult(config.output, config.steps, metrics, tokens_per_step)
 
 
@@ -127,9 +129,14 @@ def _drafter_on_disk(output: AnyPath) -> Iterator[Path]:
         yield Path(local)
 
 
-def _say_how_to_use(config: TrainConfig, drafter: DrafterConfig, tokens_per_step: float) -> None:
+def _say_how_to_use(
+    config: TrainConfig, drafter: DrafterConfig, tokens_per_step: float, held_out: bool
+) -> None:
     depth, folder = drafter.chain_length, str(absolute(config.output))
-    say(f"The engine makes {tokens_per_step:.2f} tokens per step with chains of {depth}.")
+    prompts = "held-out prompts" if held_out else "its training prompts, which overstates it"
+    say(
+        f"The engine makes {tokens_per_step:.2f} tokens per step with chains of {depth}, on {prompts}."
+    )
     if in_bucket(config.output):
         files, folder = [f"{folder}/{name}" for name in (CONFIG, WEIGHTS)], config.output.name
         fetch = shlex.join(["gcloud", "storage", "cp", *files, f"{folder}/"])

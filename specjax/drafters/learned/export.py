@@ -15,11 +15,10 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 from safetensors.numpy import save_file
 
-from specjax.checkpoints.files import CONFIG, WEIGHTS, read_json, replacing
+from specjax.checkpoints.files import CONFIG, MASK_FILE, WEIGHTS, read_json, replacing
 from specjax.drafters.learned.config import BLOCK_KINDS, SETTINGS, DrafterConfig
 from specjax.drafters.learned.layouts import EMBEDDING, HEAD, STORED_SETTINGS, VERSION, VERSION_KEY
 from specjax.drafters.learned.network import DraftNetwork
-from specjax.drafters.learned.pickled import MASK_FILE
 from specjax.drafters.learned.rewriting import in_layer_order
 from specjax.linear import to_dense
 from specjax.models import Decoder, named_tensors
@@ -104,7 +103,15 @@ def serve_command(config: DrafterConfig, target: str, folder: str | os.PathLike[
         "method": "dflash" if config.kind == "dflash2" else config.kind,
         "num_speculative_tokens": config.chain_length,
     }
-    return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(speculation)])
+    name, revision = _hub_name(target)
+    model = [name, "--revision", revision] if revision else [name]
+    return shlex.join(["vllm", "serve", *model, "--speculative-config", json.dumps(speculation)])
+
+
+def _hub_name(target: str) -> tuple[str, str]:
+    """The name and the revision, which other libraries take apart."""
+    name, _, revision = target.partition("@")
+    return (target, "") if os.path.exists(os.path.expanduser(target)) else (name, revision)
 
 
 def _runs_in_vllm(config: DrafterConfig) -> bool:
@@ -133,7 +140,7 @@ def _speculators_config(config: DrafterConfig, target: Decoder) -> dict[str, Any
     method = {"proposal_type": "greedy", "speculative_tokens": config.chain_length}
     on_disk = os.path.exists(path := os.path.expanduser(target.info.name))
     verifier = {
-        "name_or_path": os.path.abspath(path) if on_disk else target.info.name,
+        "name_or_path": os.path.abspath(path) if on_disk else _hub_name(target.info.name)[0],
         "architectures": target.info.checkpoint_config.get("architectures") or [],
     }
     description = {

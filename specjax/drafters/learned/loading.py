@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 from specjax import models
 from specjax.checkpoints import Checkpoint, check_fit, load_weights
-from specjax.checkpoints.files import WEIGHTS, WEIGHTS_INDEX
+from specjax.checkpoints.files import MASK_FILE, WEIGHTS, WEIGHTS_INDEX
 from specjax.drafters.learned import layouts
 from specjax.drafters.learned.config import BLOCK_KINDS, DrafterConfig
 from specjax.drafters.learned.dflash import DFlash2Network, DFlashNetwork, DSparkNetwork
@@ -21,13 +21,12 @@ from specjax.drafters.learned.eagle3 import Eagle3Network
 from specjax.drafters.learned.heads import BlockConvolution
 from specjax.drafters.learned.multi_layer import MultiLayerNetwork
 from specjax.drafters.learned.network import DraftNetwork
-from specjax.drafters.learned.pickled import MASK_FILE, read_mask_embedding, read_pickled
+from specjax.drafters.learned.pickled import read_mask_embedding, read_pickled
 from specjax.drafters.learned.rewriting import in_plain_attention
 from specjax.drafters.trees import drafter_quantization
 from specjax.linear import take_rows
 from specjax.models import Decoder, Placement
 from specjax.models.weights import Progress
-from specjax.report import LOG
 
 PICKLED_WEIGHTS = "pytorch_model.bin"
 NETWORKS: dict[str, type[DraftNetwork]] = {
@@ -68,6 +67,8 @@ def load_network(
     checkpoint = drafter if isinstance(drafter, Checkpoint) else Checkpoint(drafter)
     if not is_learned(checkpoint):
         raise ValueError(f"{checkpoint.name} is no EAGLE-3, MTP, DFlash, DSpark or DFlash2 drafter")
+    if checkpoint.adapter_config is not None:
+        raise ValueError(f"{checkpoint.name} holds an adapter; merge it into the drafter first")
     # First without the weights, so that a misfit is refused before they are downloaded.
     config = _read_config(checkpoint, target, None)
     if random_weights:
@@ -168,10 +169,6 @@ def _stored_tensors(checkpoint: Checkpoint) -> Mapping[str, np.ndarray]:
 
 
 def _mask_embedding(checkpoint: Checkpoint, config: DrafterConfig) -> dict[str, np.ndarray]:
-    try:
-        checkpoint.fetch(MASK_FILE)
-    except ValueError:  # Few drafters have one, so a complete cache must work without the hub.
-        LOG.warning("The hub could not be asked whether %s has a %s.", checkpoint.name, MASK_FILE)
     if not (path := checkpoint.folder / MASK_FILE).exists():
         return {}
     return {layouts.MASK_EMBEDDING: read_mask_embedding(path, config.mask_token_id)}
