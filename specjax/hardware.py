@@ -9,6 +9,9 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
+from specjax.runtime import cgroups
+from specjax.runtime.fork import refuse_forked_child
+
 Hardware = Literal["cpu", "hopper", "gpu", "tpu"]
 
 AnyArray: TypeAlias = Any
@@ -26,6 +29,7 @@ HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
 
 def default_device() -> jax.Device:
     """This host's first device, unless `jax.default_device` names another or a platform."""
+    refuse_forked_child()
     chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
@@ -64,7 +68,9 @@ def token_multiple() -> int:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that the process may run on, or fewer if a quota pays for fewer."""
+    seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([seen, *cgroups.core_limits()])
 
 
 def branches_are_free() -> bool:

@@ -18,7 +18,16 @@ CHUNK = 256  # Inputs multiplied at a time: so much of a panel stays in the L1 c
 WORD_TYPES = {"int8": "int32", "bfloat16": "uint32", "float32": "float32"}
 
 
-def has_kernels(dtype: DTypeLike) -> bool:
-    """Whether the kernels run on this host with activations of `dtype`."""
-    host_fits = os.name == "posix" and sys.byteorder == "little"
-    return host_fits and jnp.dtype(dtype) in (jnp.bfloat16, jnp.float32)
+def objection(dtype: DTypeLike, *, quantized: bool = False) -> str | None:
+    """Why the kernels cannot run on this host with activations of `dtype`, or None."""
+    from specjax.cpu import trust  # It reads the sizes above.
+
+    if os.name != "posix" or sys.byteorder != "little":
+        return "it needs a little-endian POSIX system"
+    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
+        return f"it takes bfloat16 or float32, and found {jnp.dtype(dtype).name}"
+    return trust.failure(jnp.dtype(dtype), quantized)
+
+
+def has_kernels(dtype: DTypeLike, *, quantized: bool = False) -> bool:
+    return objection(dtype, quantized=quantized) is None

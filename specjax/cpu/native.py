@@ -3,16 +3,19 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, register_jitable
+
+from specjax.cpu.code_cache import CheckedCache
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 WORDS = types.CPointer(types.int64)
@@ -31,15 +34,15 @@ def target_has(feature: str) -> bool:
 
 def compile_function(function: Any, signature: Any) -> Any:
     """`function` as a C function, from Numba's disk cache where possible."""
-    # Numba's cache watches only the function's own file, and processes that add signatures to one
-    # index race. A name per build avoids both.
+    # Numba's cache watches only the function's own file, so the name stands for the rest.
     build = repr((_sources(), _target(), str(signature))).encode()
     renamed = FunctionType(function.__code__, function.__globals__)
     renamed.__qualname__ = f"{function.__name__}_{hashlib.sha256(build).hexdigest()[:16]}"
-    try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(renamed)
-    except (RuntimeError, OSError):  # No cache folder is writable.
-        return numba.cfunc(signature, **_OPTIONS)(renamed)
+    compiled = CFunc(renamed, (signature.args, signature.return_type), {}, dict(_OPTIONS))
+    with suppress(RuntimeError, OSError):  # No cache folder is writable.
+        compiled._cache = CheckedCache(renamed)
+    compiled.compile()
+    return compiled
 
 
 def _target() -> tuple[str, str, str]:

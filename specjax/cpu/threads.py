@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba.core import types
 
+from specjax.cpu import ffi
 from specjax.cpu.native import (
     I64,
     WORDS,
@@ -37,16 +38,6 @@ MAX_KERNELS = 256
 MAX_FIELDS = 32
 _LINGER_NANOSECONDS = 200_000
 _PATIENCE_NANOSECONDS = 1_000_000
-
-# Word offsets into the structures of jaxlib's `xla/ffi/api/c_api.h`, whose layout is stable.
-_FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
-_FRAME_INPUTS, _FRAME_OUTPUTS, _FRAME_ATTRIBUTES = 7, 12, 20
-_LIST_SIZE, _LIST_ITEMS = 0, 2
-_BUFFER_DATA, _ARRAY_DATA = 3, 2
-_EXTENSION_TYPE, _EXTENSION_METADATA, _METADATA_VERSION, _METADATA_TYPE = 1, 3, 3, 1
-_API_CREATE_ERROR, _API_SCHEDULE, _API_NUM_THREADS = 6, 17, 18
-_NOT_FOUND = 5
-_API_VERSION = 3 << 32  # Major 0, minor 3.
 
 # Word offsets into the state that all threads share. Contended words have their own cache lines.
 _LINE = 16
@@ -119,7 +110,7 @@ def _help(_: int) -> None:
             atomic_add(at(state, _FINISHED), 1)
             deadline = _nanoseconds() + _LINGER_NANOSECONDS
         elif _nanoseconds() < deadline:
-            _pause()
+            _yield_core()  # With fewer cores than helpers, spinning would starve those at work.
         else:
             atomic_add(at(state, _HELPERS), -1)
             return
@@ -129,16 +120,16 @@ def _help(_: int) -> None:
 def _ask_pool(frame: Any, function: int, argument: int) -> int:
     """Calls a thread pool function of XLA's; nonzero is an error."""
     arguments = _arguments()
-    arguments[0], arguments[1], arguments[2] = 5 * 8, 0, frame[_FRAME_CONTEXT]
+    arguments[0], arguments[1], arguments[2] = 5 * 8, 0, frame[ffi.FRAME_CONTEXT]
     arguments[3], arguments[4] = argument, 0
-    return call_address(words_at(frame[_FRAME_API])[function], arguments)
+    return call_address(words_at(frame[ffi.FRAME_API])[function], arguments)
 
 
 @helper
 def _run_tasks(frame: Any, work: int, call: int, tasks: int) -> None:
     state, pool_size = _state(), _arguments()
     pool_size[0] = 1
-    _ask_pool(frame, _API_NUM_THREADS, address(pool_size))
+    _ask_pool(frame, ffi.API_NUM_THREADS, address(pool_size))
     seats = min(pool_size[0], state[_CORES], tasks)
     if seats < 2 or atomic_swap(at(state, _BUSY), 1):  # Another thread's kernel has the helpers.
         for task in range(tasks):
@@ -151,7 +142,7 @@ def _run_tasks(frame: Any, work: int, call: int, tasks: int) -> None:
     atomic_swap(at(state, _FREE_SEATS), seats - 1)
     for _ in range(seats - 1 - atomic_load(at(state, _HELPERS))):
         atomic_add(at(state, _HELPERS), 1)
-        _ask_pool(frame, _API_SCHEDULE, state[_HELP])
+        _ask_pool(frame, ffi.API_SCHEDULE, state[_HELP])
     _work_from(state, 0)
     joined = seats - 1 - atomic_swap(at(state, _FREE_SEATS), 0)
     deadline = _nanoseconds() + _PATIENCE_NANOSECONDS
@@ -167,29 +158,29 @@ def _run_tasks(frame: Any, work: int, call: int, tasks: int) -> None:
 def _fail(frame: Any) -> int:
     arguments = _arguments()
     arguments[0], arguments[1] = 4 * 8, 0
-    arguments[2], arguments[3] = _state()[_MESSAGE], _NOT_FOUND
-    return call_address(words_at(frame[_FRAME_API])[_API_CREATE_ERROR], arguments)
+    arguments[2], arguments[3] = _state()[_MESSAGE], ffi.NOT_FOUND
+    return call_address(words_at(frame[ffi.FRAME_API])[ffi.API_CREATE_ERROR], arguments)
 
 
 @helper
 def _place_buffers(fields: Any, places: Any, buffers: Any) -> Any:
-    for index in range(buffers[_LIST_SIZE]):
-        fields[places[index]] = words_at(words_at(buffers[_LIST_ITEMS])[index])[_BUFFER_DATA]
-    return at(places, buffers[_LIST_SIZE])
+    for index in range(buffers[ffi.LIST_SIZE]):
+        fields[places[index]] = words_at(words_at(buffers[ffi.LIST_ITEMS])[index])[ffi.BUFFER_DATA]
+    return at(places, buffers[ffi.LIST_SIZE])
 
 
 def _handle(frame: Any) -> int:
     """The call's one attribute is: kernel id, field count, fields, and each buffer's field."""
-    extension = words_at(frame[_FRAME_EXTENSION])
-    if address(extension) and extension[_EXTENSION_TYPE] & 0xFFFFFFFF == _METADATA_TYPE:
-        words_at(extension[_EXTENSION_METADATA])[_METADATA_VERSION] = _API_VERSION
+    extension = words_at(frame[ffi.FRAME_EXTENSION])
+    if address(extension) and extension[ffi.EXTENSION_TYPE] & 0xFFFFFFFF == ffi.METADATA_TYPE:
+        words_at(extension[ffi.EXTENSION_METADATA])[ffi.METADATA_VERSION] = ffi.API_VERSION
         return 0
-    attribute = words_at(words_at(words_at(frame[_FRAME_ATTRIBUTES])[0])[_ARRAY_DATA])
+    attribute = words_at(words_at(words_at(frame[ffi.FRAME_ATTRIBUTES])[0])[ffi.ARRAY_DATA])
     fields = _fields()
     for index in range(attribute[1]):
         fields[index] = attribute[2 + index]
-    places = _place_buffers(fields, at(attribute, 2 + attribute[1]), at(frame, _FRAME_INPUTS))
-    _place_buffers(fields, places, at(frame, _FRAME_OUTPUTS))
+    places = _place_buffers(fields, at(attribute, 2 + attribute[1]), at(frame, ffi.FRAME_INPUTS))
+    _place_buffers(fields, places, at(frame, ffi.FRAME_OUTPUTS))
     kernel = at(_state(), _KERNELS)
     while kernel[0] != attribute[0]:
         if not kernel[0]:

@@ -99,9 +99,11 @@ def _emulates_bfloat16() -> bool:
     """On x86 without bf16 instructions, XLA's products give the same in float32, and sooner."""
     if hardware() != "cpu":
         return False
-    from specjax.cpu.native import target_has
-    from specjax.cpu.vectors import HAS_BF16
-
+    try:
+        from specjax.cpu.native import target_has
+        from specjax.cpu.vectors import HAS_BF16
+    except Exception:  # These products are what is left when Numba is missing or broken.
+        return False
     return target_has("avx2") and not HAS_BF16
 
 

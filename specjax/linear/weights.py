@@ -31,7 +31,7 @@ def prepare_weight(
 ) -> Weight:
     """Puts `array[..., out, in]` on its devices, in the form that they multiply fastest."""
     check_quantize(quantize)
-    if _is_one_cpu(sharding) and has_kernels(dtype):
+    if _is_one_cpu(sharding) and has_kernels(dtype, quantized=bool(quantize)):
         plain = _quantize(array, np.dtype(dtype)) if quantize else _cast(array, dtype)
         return jax.device_put(pack(plain), _replicated(sharding), may_alias=True)
     if quantize is None:

@@ -1,17 +1,11 @@
 """How much memory a device has, and how much of it is left."""
 
-from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
 
-# The limit, the usage, and the entry of memory.stat for the file cache, in cgroups 2 and 1.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat", "file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "cache"),
-)
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
+from specjax.runtime import cgroups
 
 
 def count_bytes(arrays: Any) -> int:
@@ -32,17 +26,5 @@ def _memory(device: jax.Device) -> tuple[int, int]:
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
     host = psutil.virtual_memory()
-    total, free = map(min, zip((host.total, host.available), *_container_memory()))
+    total, free = map(min, zip((host.total, host.available), *cgroups.memory_limits()))
     return total, free
-
-
-def _container_memory() -> list[tuple[int, int]]:
-    """A container's limit, if it has one, and what is left. The file cache gives way when asked."""
-    for *names, cache_entry in _CGROUP_FILES:
-        try:
-            limit, usage, stat = [(_CGROUP_ROOT / name).read_text() for name in names]
-            cache = dict(line.split() for line in stat.splitlines())[cache_entry]
-            return [(int(limit), int(limit) - int(usage) + int(cache))]
-        except (OSError, ValueError, KeyError):
-            continue
-    return []

@@ -1,1 +1,1 @@
-"""Threads and files around compiled programs. Nothing here knows what the programs do."""
+"""Threads, files and limits around compiled programs. Nothing here knows what the programs do."""

@@ -28,6 +28,7 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh, Sharding
 
 import specjax
+from specjax.hardware import usable_cores
 from specjax.models import ModelInfo
 
 MAX_BYTES = 2 << 30
@@ -190,8 +191,8 @@ def _processor() -> str:
     """A home folder may be shared by machines whose CPUs have different instructions."""
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-        return f"{features} {len(os.sched_getaffinity(0))}"
-    return f"{platform.machine()} {platform.node()} {os.cpu_count()}"
+        return f"{features} {usable_cores()}"
+    return f"{platform.machine()} {platform.node()} {usable_cores()}"
 
 
 def _devices(placement: Mesh | Sharding) -> list[jax.Device]:

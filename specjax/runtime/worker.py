@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 
 from specjax.models.replicas import agree, spans_hosts
 from specjax.runtime.compile_queue import CompileQueue
+from specjax.runtime.fork import refuse_forked_child
 
 _TURNS_PER_AGREEMENT = 16
 _AGREEMENT_SIZE = 128
@@ -27,6 +28,7 @@ class Worker(ABC):
     """Takes turns while there is work, and runs other threads' commands in between."""
 
     def __init__(self, programs: CompileQueue, mesh: Mesh | None) -> None:
+        refuse_forked_child()
         self._compile_queue, self._mesh, self.spans_hosts = programs, mesh, spans_hosts(mesh)
         self._commands: deque[Callable[[], Any]] = deque()
         self._own_commands: list[Callable[[], Any]] = []
@@ -53,6 +55,7 @@ class Worker(ABC):
     def fail(self, error: BaseException) -> None: ...
 
     def wake(self) -> None:
+        refuse_forked_child()
         self._wake.put(None)
 
     def send(self, command: Callable[[], Any]) -> None:
@@ -88,13 +91,14 @@ class Worker(ABC):
         return result
 
     def check_alive(self) -> None:
+        refuse_forked_child()
         if not self._thread.is_alive():
             raise RuntimeError("The engine's thread has ended, as it does when Python exits.")
 
     def close(self) -> None:
         """Ends the thread once its work is done."""
         self._closed = True
-        self.wake()
+        self._wake.put(None)
 
     def once_agreed(self, function: Callable[[float], Any], seconds: float) -> None:
         """Calls `function` with process 0's `seconds`."""
@@ -103,7 +107,7 @@ class Worker(ABC):
     def _abort(self) -> None:
         """At Python's exit, a thread that is still inside XLA would crash the process."""
         self._aborted = True
-        self.wake()
+        self._wake.put(None)
         self._thread.join(60 if self.spans_hosts else None)  # Another host may be gone.
 
     def _loop(self) -> None:
