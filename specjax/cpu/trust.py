@@ -44,6 +44,9 @@ def _try_kernels(dtype: np.dtype, quantized: bool) -> str | None:
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
 
+    @jax.enable_x64(False)  # The trial has a thread of its own, so no one else sees these.
+    @jax.numpy_rank_promotion("allow")
+    @jax.numpy_dtype_promotion("standard")
     def trial(by_kernel: bool) -> list[jax.Array]:
         if not by_kernel:  # Here an error is no verdict, so the next process tries again.
             jax.eval_shape(functools.partial(_exercise, dtype, quantized, True))
