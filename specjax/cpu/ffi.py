@@ -90,7 +90,8 @@ def _lay_out(header: str, kind: str) -> tuple[dict[str, int], int, int]:
         if re.search(rf"enum {{[^}}]*}} {re.escape(kind)};", header):
             return _lay_out(header, "int")
         return _lay_out(header, re.findall(rf"typedef (\w+) {re.escape(kind)};", header)[0])
-    offsets, size, alignment = {}, 0, 1
+    offsets: dict[str, int] = {}
+    size, alignment = 0, 1
     for declaration in bodies[0].split(";")[:-1]:
         member, name = re.findall(r"\A\s*([\w *]+) (\w+)\Z", declaration)[0]
         inner, its_size, its_alignment = _lay_out(header, member)

@@ -38,7 +38,7 @@ def compile_function(function: Any, signature: Any) -> Any:
     build = repr((_sources(), _target(), str(signature))).encode()
     renamed = FunctionType(function.__code__, function.__globals__)
     renamed.__qualname__ = f"{function.__name__}_{hashlib.sha256(build).hexdigest()[:16]}"
-    compiled = CFunc(renamed, (signature.args, signature.return_type), {}, dict(_OPTIONS))
+    compiled: Any = CFunc(renamed, (signature.args, signature.return_type), {}, dict(_OPTIONS))
     with suppress(RuntimeError, OSError):  # No cache folder is writable.
         compiled._cache = CheckedCache(renamed)
     compiled.compile()

@@ -39,7 +39,7 @@ def memory_limits() -> Iterator[tuple[int, int]]:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of the process's own group and of its parents."""
-    own = {}  # By controller, which is "" in version 2.
+    own: dict[str, PurePosixPath] = {}  # By controller, which is "" in version 2.
     for names, path in re.findall(r"^\d+:([^:]*):(.*)", _read(_PROCESS, "cgroup"), re.M):
         own |= dict.fromkeys(names.split(","), PurePosixPath(path))
     mounts = r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S* (\S+)"
