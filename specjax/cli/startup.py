@@ -18,6 +18,7 @@ from specjax.models.sharding import create_mesh
 from specjax.prompts import Row, read_rows, refuse_rows
 from specjax.report import progress_bar
 from specjax.runtime import disk_cache
+from specjax.runtime.jax_cache import remove_damaged_entries
 from specjax.sampling import SamplingParams
 
 
@@ -64,9 +65,8 @@ class Session:
         return replace(row, default_system=self.prompting.system)
 
     def load(self, **changes: Any) -> Engine:
-        options = (
-            asdict(self.loading) | {"generation_config": self.generation_config or None} | changes
-        )
+        changes["generation_config"] = self.generation_config or None
+        options = asdict(self.loading) | changes
         shape = {"depth": options.pop("draft_depth"), "top_k": options.pop("draft_top_k")}
         names = options.pop("drafter") or ["lookup"]
         drafters = [load_drafter(name, **shape) for name in names if name.lower() != "none"]
@@ -104,6 +104,7 @@ def keep_compiled_programs() -> None:
     with suppress(OSError, RuntimeError):
         folder = disk_cache.home() / "jax"
         folder.mkdir(0o700, parents=True, exist_ok=True)
+        remove_damaged_entries(folder)
         jax.config.update("jax_compilation_cache_max_size", disk_cache.MAX_BYTES)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -134,9 +134,8 @@ def _say_how_to_use(
 ) -> None:
     depth, folder = drafter.chain_length, str(absolute(config.output))
     prompts = "held-out prompts" if held_out else "its training prompts, which overstates it"
-    say(
-        f"The engine makes {tokens_per_step:.2f} tokens per step with chains of {depth}, on {prompts}."
-    )
+    speed = f"{tokens_per_step:.2f} tokens per step with chains of {depth}"
+    say(f"The engine makes {speed}, on {prompts}.")
     if in_bucket(config.output):
         files, folder = [f"{folder}/{name}" for name in (CONFIG, WEIGHTS)], config.output.name
         fetch = shlex.join(["gcloud", "storage", "cp", *files, f"{folder}/"])

@@ -19,7 +19,7 @@ def read_pickled(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_mask_embedding(path: Path, mask_token_id: int) -> np.ndarray:
-    """The vector in a mask_embedding.pt, which is bare or comes with the id that it was trained for."""
+    """The vector in a mask file, which is bare or comes with the id that it was trained for."""
 
     def convert(stored: Any) -> tuple[np.ndarray, int]:
         named = stored if isinstance(stored, dict) else {"embedding": stored}
