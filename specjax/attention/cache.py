@@ -219,6 +219,4 @@ def _cpu_objection(head_dim: int, dtype: jnp.dtype, mesh: Mesh | None) -> str | 
         return f"it needs one CPU device, and found {mesh.size if mesh else 1} of kind {hardware()}"
     if head_dim > cpu.CHUNK:
         return f"it takes head sizes up to {cpu.CHUNK}, and found {head_dim}"
-    if not cpu.has_kernels(dtype):
-        return f"it takes bfloat16 or float32 on a POSIX system, and found {dtype.name}"
-    return None
+    return cpu.objection(dtype)

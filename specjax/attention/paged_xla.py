@@ -59,7 +59,7 @@ def attend(
         slots = blocks * span + jnp.arange(span)
         mask = is_visible(slots[:, None], *jnp.unstack(rules[tile][..., None], axis=1))
         scores = jnp.where(mask[:, None], contract("nhrd,nshd->nhrs", queries[tile], k), -jnp.inf)
-        zeros = jnp.zeros(scores.shape[:-1])
+        zeros = jnp.zeros(scores.shape[:-1], jnp.float32)
         weights, _, peak, total = softmax_step(scores, zeros + NO_PEAK, zeros, scale)
         found = contract("nhrs,nshd->nhrd", weights.astype(v.dtype), v), peak, total
         first = jnp.minimum(tile[0], len(queries) - window)

@@ -21,6 +21,7 @@ from specjax.decoding.completion import Completion
 from specjax.decoding.request import Request
 from specjax.decoding.runner import Weights
 from specjax.report import StatusLine
+from specjax.runtime.fork import refuse_forked_child
 from specjax.sampling import SamplingNeeds
 
 if TYPE_CHECKING:
@@ -134,6 +135,16 @@ class Answers(Future[list[Completion]]):
         call.on_event = self._on_event
         with call.cancelled_on_error():
             call.scheduler.submit(call)
+
+    def result(self, timeout: float | None = None) -> list[Completion]:
+        if not self.done():
+            refuse_forked_child()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            refuse_forked_child()
+        return super().exception(timeout)
 
     def cancel(self) -> bool:
         cancelled = super().cancel()

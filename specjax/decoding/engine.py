@@ -27,6 +27,7 @@ from specjax.decoding.sizes import EngineSettings, size_engine
 from specjax.drafters import Mixture
 from specjax.models import Decoder, count_bytes
 from specjax.prompts import is_conversation
+from specjax.runtime.fork import refuse_forked_child
 from specjax.structures import SpeculativeProposals
 
 TemplateExtras = Mapping[str, Any] | None
@@ -145,6 +146,7 @@ class Engine:
 
     def propose(self, prompts: Prompt | Sequence[Prompt]) -> SpeculativeProposals:
         """The drafts after each prompt's last token, if a greedy step could verify them all."""
+        refuse_forked_child()
         greedy: dict[str, Any] = {"temperature": 0, "max_new_tokens": None}
         requests = self._requests.make(as_list(prompts, "prompts"), None, greedy)
         if not (requests and self._sizes.max_drafts):
@@ -219,6 +221,7 @@ class Engine:
         first_index: int | Sequence[int] = 0,
         **sampling: Any,
     ) -> Call:
+        refuse_forked_child()
         requests = self._requests.make(prompts, chat_template_kwargs, sampling, first_index)
         return Call(self._scheduler, requests, self._weights)
 

@@ -22,6 +22,7 @@ from specjax.decoding.runner import Arrival, Runner
 from specjax.decoding.seating import Launched, Seating
 from specjax.decoding.sizes import StepShape
 from specjax.report import LOG
+from specjax.runtime.fork import is_forked_child
 from specjax.runtime.worker import Worker
 from specjax.sampling import SamplingNeeds
 
@@ -75,7 +76,8 @@ class Scheduler(Worker):
         self.send(partial(self._enqueue, call))
 
     def cancel(self, call: Call) -> None:
-        self.send(partial(self.drop, call))
+        if not is_forked_child():  # There a stream that is dropped has nothing to cancel.
+            self.send(partial(self.drop, call))
 
     def drop(self, call: Call) -> None:
         """Ends what is left of a call. A step in flight may still compute its rows, in vain."""

@@ -73,6 +73,12 @@ def test_a_gpus_work_follows_the_blocks_and_not_the_longest_row(static_loops):
     assert flops(128, 2048) == pytest.approx(4 * flops(32, 2048), rel=0.1)
 
 
+def test_xla_attends_with_64_bit_types_enabled():
+    case = PagedCase(((300, 1, 3), (2, 9, 0)))
+    with jax.enable_x64():
+        case.check(case.run("xla"))
+
+
 def test_float32_with_small_pages():
     case = PagedCase(((300, 1, 12), (2, 9, 0)), page_size=4, window=270)
     case.check(case.run("xla"))

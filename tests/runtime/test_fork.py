@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 from tests.support import ROOT, TARGETS
 
 SCRIPT = """
-import os, signal, sys, specjax
+import os, signal, sys, threading, specjax
 
 def in_child(calls):
     if child := os.fork():
@@ -30,7 +30,11 @@ def in_child(calls):
 
 engine = specjax.load(sys.argv[1], draft_tokens=1)
 before = engine.generate([[5]], max_new_tokens=3)
+held = threading.Event()
+engine._scheduler.send(held.wait)
+pending = engine.submit([5], max_new_tokens=3)
 in_child([
+    "pending.result()",
     "engine.generate([[5]])",
     "next(engine.completions([[5]]))",
     "engine.submit([5])",
@@ -44,7 +48,8 @@ in_child([
     "specjax.load(engine.model)",
     "specjax.load_model(sys.argv[1])",
 ])
-assert engine.generate([[5]], max_new_tokens=3)[0].token_ids == before[0].token_ids
+held.set()
+assert pending.result()[0].token_ids == before[0].token_ids
 """
 
 
