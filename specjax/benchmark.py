@@ -105,7 +105,8 @@ def bench(
     if not rows:
         raise ValueError("prompts is empty; pass at least one prompt.")
     settings, one_each = settings_per_prompt(sampling, len(rows))
-    with_own = [row.sampling() for row in rows]
+    stated = engine.model.info.generation_config.get("temperature")
+    with_own = [row.sampling(params.temperature, stated) for row, params in zip(rows, settings)]
     settings = [_replaced(*triple) for triple in zip(settings, with_own, rows)]
     if (samples := max(params.n for params in settings)) != 1:
         raise ValueError(f"n is {samples}, but bench times one answer at a time; leave it out.")

@@ -41,6 +41,8 @@ class ClientMessage(pydantic.BaseModel):
         (ANSWER | {"tool_calls": None}, ANSWER),
         (ANSWER | {"tool_calls": []}, ANSWER),
         (ClientMessage(), ANSWER),
+        (USER | {"from": "human", "function_call": {"name": None, "arguments": None}}, USER),
+        ({"role": "assistant", "content": "", "refusal": "Yo"}, ANSWER),
         ({"role": "assistant", "content": None, "refusal": "Yo"}, ANSWER),
         ({"role": "assistant", "content": None, "tool_calls": [{"function": AS_TEXT}]}, CALL),
         ({"from": "gpt", "value": "", "tool_calls": json.dumps([FUNCTION])}, CALL),
@@ -103,3 +105,11 @@ def test_calls_are_supervised_and_their_results_are_not():
     (ids, mask), _ = RowEncoder(tokenizer, 256, {}).encode(row)
     assert tokenizer.decode(ids).startswith('[{"a": 1}][user]')
     assert tokenizer.decode(ids[mask]) == '{"zone": "UTC"};Noon.;'
+
+
+def test_a_template_without_tool_calls_gets_a_written_one_and_teaches_no_empty_answer():
+    tokenizer = tokenizer_for("{% for m in messages %}[{{ m.role }}]{{ m.content }};{% endfor %}")
+    written = {"from": "function_call", "value": json.dumps(FUNCTION)}
+    row = Row({"messages": [USER, written, USER, CALL, USER, ANSWER]}, "here")
+    (ids, mask), _ = RowEncoder(tokenizer, 256, {}).encode(row)
+    assert tokenizer.decode(ids[mask]) == f"{written['value']};Yo;"

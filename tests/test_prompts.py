@@ -66,6 +66,15 @@ def test_faults_name_the_file_and_line(content, message, tmp_path):
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize("indent", ["", "  "])
+def test_reading_goes_on_after_each_bad_row(indent, tmp_path):
+    lines = [FIRST + ",", "{'a':", "    1", "},", "foo", "[1]", SECOND]
+    (tmp_path / "rows").write_text("".join(f"{indent}{line}\n" for line in lines))
+    rows = list(read_rows(tmp_path / "rows", keep_faults=True))
+    assert [row.where[-1] for row in rows if row.fault] == ["2", "5", "6"]
+    assert [row.data for row in rows if not row.fault] == ROWS
+
+
 def test_paths(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "mine.jsonl").write_text('"Hi"')
@@ -164,6 +173,10 @@ def test_every_field_is_used_or_passed_on():
     cells = Row(
         {"prompt": "Hi", "n": "2", "top_p": "", "stop": "7", "enable_thinking": "False"}, ""
     )
+    assert Row({"do_sample": True, "stop": '["x"]'}, "").sampling(0, 0.6) == {
+        "temperature": 0.6,
+        "stop": ["x"],
+    }
     assert cells.sampling() == {"n": 2, "stop": "7"}
     assert cells.prompt().variables == {"enable_thinking": False}
     with pytest.raises(ValueError, match="here: `max_tokens` is a second, different value"):

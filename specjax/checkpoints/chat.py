@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from specjax.checkpoints import templates
-from specjax.prompts.messages import Message, read_messages, read_tools
+from specjax.prompts.messages import Message, WrittenCall, read_messages, read_tools
 
 Messages = Sequence[Mapping[str, Any]]
 Render = Callable[[list[Message]], str]
@@ -39,6 +39,11 @@ def render_chat(
     variables["add_generation_prompt"] = opens_turn and not continued
     render = partial(_render, template, variables)
     turns = read_messages(messages)
+    if "tool_calls" not in template:
+        turns = [
+            {"role": x["role"], "content": x.text} if isinstance(x, WrittenCall) else x
+            for x in turns
+        ]
     if "developer" not in template:
         turns = _without_developer(turns)
     if not continued:

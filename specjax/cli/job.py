@@ -22,6 +22,7 @@ from specjax.report import progress_bar, say
 
 # Bounds the answers that wait in memory for an earlier row.
 REQUESTS_AT_ONCE = 4096
+_FAILED = 2  # A row's state, beside 0 for missing and 1 for done.
 _ADVICE = "Nothing was answered. With --keep-going, such a row gets an error record."
 
 
@@ -33,19 +34,30 @@ def run(session: Session, input_file: str, output: str | None, *, keep_going: bo
     rows = JobRows(session, read_rows(input_file, keep_faults=True))
     if len(rows.faults) == len(rows):
         refuse_rows(list(rows.faults.values())[:10], "The file has no row that can.")
-    with open_output(path if jax.process_index() == 0 else None, rows) as out:
-        *is_done, limit = agree(session.mesh, [*map(out.has, range(len(rows))), out.max_length])
-        missing = [index for index, done in enumerate(is_done) if not done]
-        if not missing:
-            return say(f"{output} already holds the answers to all {len(rows)} prompts.")
-        if len(missing) < len(rows):
-            say(f"Resuming after {len(rows) - len(missing)} of {len(rows)} prompts.")
-        if rows.faults and not keep_going:
-            say(f"{next(iter(rows.faults.values()))} Loading the model to check the other rows.")
+    is_leader = jax.process_index() == 0
+    if is_leader:
+        _ = rows.model_identity  # Now, since the files may change once they are loaded.
+    with open_output(path if is_leader else None, rows) as out:
+        states = (_FAILED if i in out.errors else int(out.has(i)) for i in range(len(rows)))
+        *agreed, limit = agree(session.mesh, [*states, out.max_length])
+        missing = [index for index, state in enumerate(agreed) if not state]
+        failed = [index for index, state in enumerate(agreed) if state == _FAILED]
+        complete = f"{output} already holds the answers to all {len(rows)} prompts."
+        if not missing and all(index in rows.faults for index in failed):
+            return say(complete)
+        if not keep_going and (early := [rows.faults[i] for i in missing if i in rows.faults]):
+            say(f"{early[0]} Loading the model to check the other rows.")
         engine = session.load(max_length=limit or session.loading.max_length)
-        rows.check(engine, missing)
+        rows.check(engine, missing + failed)
         if not keep_going:
             refuse_rows([rows.faults[index] for index in missing if index in rows.faults], _ADVICE)
+        if any(index not in rows.faults for index in failed):
+            out.drop_errors()
+            missing, keep_going = sorted(missing + failed), True
+        if not missing:
+            return say(complete)
+        if len(missing) < len(rows):
+            say(f"Resuming after {len(rows) - len(missing)} of {len(rows)} prompts.")
         if others := rows.other_names():
             say(f"Copied beside the answers, and not shown to the model: {', '.join(others):.300}.")
         # On a terminal the answers themselves show the progress.

@@ -7,13 +7,17 @@ done, and whether the file is this job's at all.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from specjax.cli.job_rows import JobRows
 from specjax.cli.output import ANSWER_FIELDS, write
 from specjax.cli.released_jobs import is_released_fingerprint, refuse_lone_seed
 from specjax.journal import Entry, Journal, Record, json_line, open_journal
+from specjax.report import say
 
 _OWN_FIELDS = {"id", "index", "sample", "fingerprint", "error", "max_length", *ANSWER_FIELDS}
 
@@ -25,6 +29,8 @@ class JobOutput:
         self._rows, self._output, self._pending = rows, output, pending
         self._written, self._waiting = 0, dict[int, Sequence[Record]]()
         self._longest, self._is_released = 0, False
+        self.errors: dict[int, int] = {}
+        """The rows that an earlier run gave an error record, and where each one's line starts."""
         self.max_length = 0
         """The engine's limit, if it cut an earlier answer. The others must then have the same."""
 
@@ -37,6 +43,8 @@ class JobOutput:
 
     def add(self, index: int, answers: Sequence[Record]) -> None:
         """Saves a finished row at once, whatever rows before it are still running."""
+        if jax.process_index() > 0:
+            return
         others = dict(self._rows.other_fields(index))
         for name in _OWN_FIELDS.intersection(others):
             new = f"input_{name}"
@@ -48,9 +56,22 @@ class JobOutput:
             {**self._place(index, sample), **fingerprint, **answer, **others}
             for sample, answer in enumerate(answers)
         ]
-        if index > self._written and self._pending:
+        if index > self._written and self._pending and "error" not in answers[0]:
             self._pending.append(records)
         self._write_ready_rows()
+
+    def drop_errors(self) -> None:
+        """Makes room for those rows' answers. The rows after the first wait in the other file."""
+        if not (self._output and self._pending and self.errors):
+            return
+        first, later = min(self.errors), defaultdict[int, list[Record]](list)
+        for _, start, _, record in self._output.entries():
+            if start > self.errors[first] and record and "error" not in record:
+                later[record["index"]].append(record)
+        self._pending.append(chain.from_iterable(later.values()))
+        self._pending.sync()
+        self._output.cut(self.errors[first])
+        self._written, self._waiting, self.errors = first, self._waiting | later, {}
 
     def resume(self, name: Path, pending_name: Path) -> None:
         """Reads both files, and only then cuts off what a kill left unfinished."""
@@ -60,11 +81,12 @@ class JobOutput:
             self._read_pending(self._pending, pending_name),
         )
         asked = self._rows.session.loading.max_length
-        if asked and (asked < self._longest or self.max_length not in (0, asked)):
+        if asked and (asked != self.max_length if self.max_length else asked < self._longest):
             needed = self.max_length or f"{self._longest} or more"
             raise ValueError(f"{name} has answers that need --max-length {needed}, not {asked}.")
         if self._is_released and not self.is_complete:
             refuse_lone_seed(self._rows, name)
+            say(f"Release 0.1.0 began {name}, and read no row's own settings, tools or context.")
         for journal, end in zip((self._output, self._pending), ends):
             if end is not None:
                 journal.cut(end)
@@ -95,6 +117,8 @@ class JobOutput:
                     continue
             if not self._is_ours(entry, self._written, sample):
                 raise _refusal(name, entry)
+            if entry.record and "error" in entry.record:
+                self.errors[self._written] = entry.start
             sample += 1
             if self._ends_row(entry, self._written, sample):
                 self._written, sample, unfinished = self._written + 1, 0, None
@@ -126,6 +150,8 @@ class JobOutput:
             return False
         if (record.get("index"), record.get("sample")) != (index, sample):
             return False
+        if "error" in record:  # The row may have been mended since.
+            return "fingerprint" in record
         if record.get("id") != rows.id(index):
             return False
         if record.get("fingerprint") != rows.fingerprint(index):

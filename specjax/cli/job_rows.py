@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from specjax.checkpoints import Checkpoint
+from specjax.checkpoints.generation import read_generation
 from specjax.checkpoints.identity import content_digest
 from specjax.cli.startup import Session
 from specjax.decoding import Engine
@@ -28,18 +29,23 @@ class JobRows:
         for index, row in enumerate(self.rows):
             try:
                 row.prompt_for(None, extras=session.extras)
-                if own := row.sampling():
+                stated = self._stated_temperature if "do_sample" in row.fields else None
+                if own := row.sampling(session.params.temperature, stated):
                     with row.naming():
                         self.params[index] = dataclasses.replace(session.params, **own)
             except ValueError as error:
                 self.faults[index] = str(error)
-        self._unreadable = frozenset(self.faults)
+        self._unreadable, self._template = frozenset(self.faults), ""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def check(self, engine: Engine, indices: Sequence[int]) -> None:
         """Finds the faults that need the model now, and not hours into the job."""
+        named = engine.tokenizer.chat_templates if engine.tokenizer else {}
+        self._template = " ".join(
+            [*named.values(), str(self.session.extras.get("chat_template", ""))]
+        )
         for index in indices:
             try:
                 if index not in self.faults:
@@ -66,7 +72,8 @@ class JobRows:
     def other_fields(self, index: int) -> dict[str, Any]:
         row = self.rows[index]
         if index not in self._unreadable:
-            return row.other_fields()
+            is_text = self.session.prompting.raw and isinstance(row.prompt_for(None), str)
+            return row.other_fields("" if is_text else self._template)
         return {name: value for name, value in row.fields.items() if name not in ID_FIELDS}
 
     def other_names(self) -> list[str]:
@@ -81,20 +88,24 @@ class JobRows:
         row, session = self.rows[index], self.session
         about: Any = row.data
         if index not in self._unreadable:
-            prompt = row.prompt_for(None, extras=session.extras)
+            prompt = row.prompt(keep_answer=bool(session.extras.get("continue_final_message")))
             changed = {k: v for k, v in vars(self.params[index]).items() if v != _DEFAULTS[k]}
             variables = session.extras | getattr(prompt, "variables", {})
             raw = session.prompting.raw or row.is_raw
             about = prompt, variables, raw, dict(sorted(changed.items())), "seed" in row.sampling()
-        text = json.dumps([self._model, about], default=str)
+        text = json.dumps([self.model_identity, about], default=str)
         return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+
+    @cached_property
+    def _stated_temperature(self) -> Any:
+        return read_generation(self.checkpoint, self.session.generation_config).get("temperature")
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.session.loading.model)
 
     @cached_property
-    def _model(self) -> tuple[Any, ...]:
+    def model_identity(self) -> tuple[Any, ...]:
         loading, config = self.session.loading, self.checkpoint.config
         stored = config.get("dtype") or config.get("torch_dtype")
         default = (

@@ -13,6 +13,7 @@ _ROLES = {
     for role, others in {
         "system": (),
         "developer": (),
+        "ipython": (),
         "user": ("human",),
         "assistant": ("gpt", "chatgpt", "bing", "bard", "model"),
         "tool": ("observation", "function", "function_response", "tool_response"),
@@ -33,6 +34,12 @@ class Conversation(list[Message]):
         self.variables = variables
 
 
+class WrittenCall(Message):
+    """A turn whose tool calls came as its text, which a template without tool calls needs back."""
+
+    text: str
+
+
 def is_conversation(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and _is_object(prompt[0])
 
@@ -49,7 +56,7 @@ def is_absent(value: Any) -> bool:
 
 def read_messages(messages: Any) -> list[Message]:
     """New messages with `role` and `content`. Keys that only a template knows are kept."""
-    turns = _decoded(messages)
+    turns = decoded(messages)
     # Arrow keeps a list of messages as columns.
     columns: list[Any] = list(turns.values()) if isinstance(turns, Mapping) else [None]
     if all(isinstance(x, list) and len(x) == len(columns[0]) for x in columns):
@@ -67,10 +74,10 @@ def read_messages(messages: Any) -> list[Message]:
 
 def read_tools(tools: Any) -> list[dict[str, Any]] | None:
     """Their JSON schemas, or None if there are none."""
-    listed = None if is_absent(tools) else _decoded(tools)
+    listed = None if is_absent(tools) else decoded(tools)
     if not listed:
         return None
-    schemas = [_decoded(x) for x in (listed if isinstance(listed, list | tuple) else [listed])]
+    schemas = [decoded(x) for x in (listed if isinstance(listed, list | tuple) else [listed])]
     if not all(isinstance(schema, Mapping) for schema in schemas):
         raise ValueError(f"tools is {tools!r:.80}; pass a list of JSON schemas")
     return list(map(dict, schemas))
@@ -79,14 +86,17 @@ def read_tools(tools: Any) -> list[dict[str, Any]] | None:
 def _read_turn(turn: Any) -> Message:
     given = dict(turn) if isinstance(turn, Mapping) else {}
     message = {key: value for key, value in given.items() if not is_absent(value)}
+    for key in ("role", "from"):
+        # Templates compare roles exactly, and some drop a message whose role they don't know.
+        if isinstance(name := message.get(key), str):
+            message[key] = _ROLES.get(name.strip().lower(), name)
     role, content = _either(message, "role", "from"), _either(message, "content", "value")
     if not isinstance(role, str):
         raise ValueError(f"is {turn!r:.80}; it must be like {_EXAMPLE}")
     if media := [key for key in MEDIA_KEYS if _plain(message.get(key))]:
         raise ValueError(f"has `{media[0]}`, but only text can be read")
-    # Templates compare roles exactly, and some drop a message whose role they don't know.
-    role = _ROLES.get(role.strip().lower(), role)
     calls = _calls(message.pop("tool_calls", None)) + _calls(message.pop(_CALL, None))
+    written = content if role == _CALL else getattr(turn, "text", None)
     if role == _CALL:
         role, content, calls = "assistant", None, calls + _calls(content)
     if calls:
@@ -94,15 +104,20 @@ def _read_turn(turn: Any) -> Message:
     reasoning = _either(message, "reasoning_content", "reasoning")
     if reasoning is not None:  # Templates read one name or the other.
         message |= {"reasoning_content": reasoning, "reasoning": reasoning}
-    content = message.pop("refusal", None) if content is None else content
+    content = message.pop("refusal", content) if _plain(content) in (None, "") else content
     if content is None and not (calls or reasoning or message.get("thinking")):
         raise ValueError(f"is {turn!r:.80}; it must be like {_EXAMPLE}")
-    return {"role": role, "content": _content(_plain(content), role), **message}
+    message = {"role": role, "content": _content(_plain(content), role), **message}
+    if isinstance(written, str):
+        message = WrittenCall(message)
+        message.text = written
+    return message
 
 
 def _either(message: Message, *names: str) -> Any:
     """Takes out the value that has one of these names."""
     values = [message.pop(name) for name in names if name in message]
+    values = [value for value in values if _plain(value) != ""] or values
     if len(values) > 1 and values[0] != values[1]:
         raise ValueError(f"has both `{names[0]}` and `{names[1]}`, which differ; keep one")
     return values[0] if values else None
@@ -136,18 +151,20 @@ def _part(item: Any) -> dict[str, str]:
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:
-    value = _decoded(value) or []
-    return [_call(_decoded(x)) for x in (value if isinstance(value, list | tuple) else [value])]
+    value = decoded(value) or []
+    calls = map(decoded, value if isinstance(value, list | tuple) else [value])
+    # A table fills an unused structure with nulls.
+    return [_call(x) for x in calls if not isinstance(x, Mapping) or any(x.values())]
 
 
 def _call(call: Any) -> dict[str, Any]:
     """In OpenAI's shape, but with the arguments as an object, which is what templates expect."""
-    function = _decoded(call.get("function") or call) if isinstance(call, Mapping) else None
+    function = decoded(call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         example = '{"name": "add", "arguments": {"a": 1}}'
         raise ValueError(f"has the tool call {call!r:.60}; it must be like {example}")
     given = function.get("arguments")
-    arguments = _decoded(function.get("parameters") if is_absent(given) else given) or {}
+    arguments = decoded(function.get("parameters") if is_absent(given) else given) or {}
     if not isinstance(arguments, Mapping):
         raise ValueError(f"has the tool arguments {arguments!r:.60}; they must be a JSON object")
     own = ("function", "name", "arguments", "parameters")
@@ -156,7 +173,7 @@ def _call(call: Any) -> dict[str, Any]:
     return {**others, "type": "function", "function": function}
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     """Data sets often keep a structure as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) else _plain(value)

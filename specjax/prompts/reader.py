@@ -17,7 +17,6 @@ MAX_ROW_CHARACTERS = 16_000_000
 # Joined files carry a byte-order mark in the middle, and rows cut from an array keep their commas.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
-_NEXT_ROW = re.compile(r'\n(?=\ufeff?[{"])')
 _MORE_ON_THE_LINE = re.compile(r"[ \t]*[,;]?[ \t]*[^\s,]")
 _NOT_JSON = "it looks like CSV; save it as JSON Lines, as with pandas' to_json(lines=True)"
 
@@ -61,7 +60,7 @@ def _rows(scanner: "_Scanner", file_stem: str, keep_faults: bool) -> Iterator[Ro
     in_array = scanner.take("[")
     row = None
     while scanner.peek() not in ("", "]"):
-        where = scanner.where
+        where, indent = scanner.where, scanner.column
         try:
             value = scanner.value()
             if not isinstance(value, dict | str):
@@ -72,7 +71,7 @@ def _rows(scanner: "_Scanner", file_stem: str, keep_faults: bool) -> Iterator[Ro
         except ValueError as error:
             if in_array or not keep_faults:
                 raise
-            row = Row({"line": scanner.skip_row()}, where, file_stem, fault=str(error))
+            row = Row({"line": scanner.skip_row(indent)}, where, file_stem, fault=str(error))
         else:
             is_header = row is None and value in PROMPT_FIELDS
             if isinstance(value, str) and not in_array and (is_header or scanner.line_goes_on()):
@@ -93,7 +92,7 @@ class _Scanner:
     def __init__(self, file: TextIO, name: str) -> None:
         self.name = name
         self._file, self._ended = file, False
-        self._text, self._at, self._line = "", 0, 1
+        self._text, self._at, self._line, self.column = "", 0, 1, 0
 
     @property
     def where(self) -> str:
@@ -135,11 +134,12 @@ class _Scanner:
     def line_goes_on(self) -> bool:
         return bool(_MORE_ON_THE_LINE.match(self._text, self._at))
 
-    def skip_row(self) -> str:
-        """Moves to the next line that could start a row, and returns how the skipped text began."""
+    def skip_row(self, indent: int) -> str:
+        """Moves to the next line that is indented no deeper. Returns how the skipped text began."""
+        next_row = re.compile(rf"\n(?=\ufeff?[ \t]{{0,{indent}}}[^\s\]}}])")
         beginning = self._text[self._at : self._at + 200].partition("\n")[0]
-        while not (found := _NEXT_ROW.search(self._text, self._at)) and not self._ended:
-            self._move_to(max(len(self._text) - 2, self._at))
+        while not (found := next_row.search(self._text, self._at)) and not self._ended:
+            self._move_to(max(len(self._text) - indent - 3, self._at))
             self._read_more()
         self._move_to(found.end() if found else len(self._text))
         return beginning
@@ -156,4 +156,6 @@ class _Scanner:
 
     def _move_to(self, position: int) -> None:
         self._line += self._text.count("\n", self._at, position)
+        newline = self._text.rfind("\n", self._at, position)
+        self.column = position - newline - 1 if newline >= 0 else self.column + position - self._at
         self._at = position

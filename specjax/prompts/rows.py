@@ -13,6 +13,7 @@ from specjax.prompts.messages import (
     Conversation,
     Message,
     as_conversation,
+    decoded,
     is_absent,
     is_conversation,
     read_messages,
@@ -89,24 +90,33 @@ class Row:
         """The prompt, with text made a user's message if the tokenizer has a chat template."""
         extras = extras or {}
         prompt = self.prompt(keep_answer=bool(extras.get("continue_final_message")))
+        variables = {**extras, **getattr(prompt, "variables", {})}
         has_template = tokenizer is not None and tokenizer.has_chat_template
-        is_chat = (has_template or "chat_template" in extras) and not (raw or self.is_raw)
-        return as_conversation(prompt) if is_chat else prompt
+        if (has_template or "chat_template" in variables) and not (raw or self.is_raw):
+            return as_conversation(prompt)
+        # A template's variables alone make no conversation of text.
+        text, _ = self._bare_prompt()
+        return text if isinstance(text, str) and len(prompt) == 1 else prompt
 
     @property
     def is_raw(self) -> bool:
         """OpenAI's completions take their text as it is."""
         return self._is_batch_row and "messages" not in self.fields
 
-    def sampling(self) -> dict[str, Any]:
-        """Its own settings, as keywords of `SamplingParams`."""
+    def sampling(self, *temperatures: Any) -> dict[str, Any]:
+        """Its own keywords of `SamplingParams`. `do_sample` takes the first temperature above 0."""
+        usable = (x for x in temperatures if isinstance(x, int | float) and x > 0)
         with self.naming():
             names = settings.sampling_fields()
-            return settings.sampling_settings({k: v for k, v in self.fields.items() if k in names})
+            given = {name: value for name, value in self.fields.items() if name in names}
+            return settings.sampling_settings(given, next(usable, 1.0))
 
-    def other_fields(self) -> dict[str, Any]:
-        """Those that have no part in its id, prompt or settings."""
+    def other_fields(self, template: str | None = None) -> dict[str, Any]:
+        """Those that have no part in its id or settings, or in its prompt under this `template`."""
         used = {*self._parsed[1], *settings.sampling_fields(), self._first_of(ID_FIELDS)}
+        if template is not None:
+            template += str(self.fields.get("chat_template", ""))
+            used -= {field for field, name in settings.READ_AS.items() if name not in template}
         return {name: value for name, value in self.fields.items() if name not in used}
 
     def later_turns(self) -> list[str]:
@@ -185,7 +195,7 @@ class Row:
                 )
             return prompt
         opening: list[Message] = []
-        if isinstance(prompt, str) and (history := self.fields.get("history")):
+        if isinstance(prompt, str) and (history := decoded(self.fields.get("history"))):
             opening = _read_history(history)
             used.add("history")
         messages = [*opening, *as_conversation(prompt)]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from specjax.prompts.messages import MEDIA_KEYS, is_absent, read_tools
+from specjax.prompts.messages import MEDIA_KEYS, decoded, is_absent, read_tools
 
 _OTHER_NAMES = {
     "max_tokens": "max_new_tokens",
@@ -28,6 +28,9 @@ _VARIABLES = (
     "reasoning_effort",
 )
 TEMPLATE_FIELDS = ("tools", "functions", "chat_template_kwargs", *_VARIABLES)
+READ_AS = {name: name for name in ("tools", "documents", "enable_thinking", "reasoning_effort")}
+READ_AS["functions"] = "tools"
+"""The variable that a template must name for each of these fields to have an effect."""
 
 # Keys that would change the answer and have no setting here, with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -56,7 +59,7 @@ def refuse_unsupported(fields: Mapping[str, Any]) -> None:
 
 
 def template_variables(fields: Mapping[str, Any]) -> dict[str, Any]:
-    given = fields.get("chat_template_kwargs", {})
+    given = decoded(fields.get("chat_template_kwargs")) or {}
     if not isinstance(given, Mapping) or "messages" in given:
         raise ValueError(
             f"`chat_template_kwargs` must be an object of variables; got {given!r:.60}"
@@ -79,7 +82,7 @@ def sampling_fields() -> set[str]:
     return {*ours, *_OTHER_NAMES, *_NESTED, "top_logprobs", "do_sample"}
 
 
-def sampling_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+def sampling_settings(given: Mapping[str, Any], temperature: float) -> dict[str, Any]:
     """Keywords for `SamplingParams`, from a row's `sampling_fields`."""
     pairs = [pair for pair in given.items() if pair[0] not in _NESTED]
     for name in _NESTED:
@@ -91,7 +94,10 @@ def sampling_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         ours = _OTHER_NAMES.get(name, name)
         if value == "":
             continue
-        value = value if ours == "stop" else _from_cell(value)
+        if ours != "stop":
+            value = _from_cell(value)
+        elif isinstance(listed := decoded(value), list) and all(type(x) is str for x in listed):
+            value = listed or value
         if settings.setdefault(ours, value) != value:
             raise ValueError(f"`{name}` is a second, different value for {ours}; keep one")
     # OpenAI's chat API has a flag and a count.
@@ -100,7 +106,7 @@ def sampling_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     if "top_logprobs" in settings:
         settings["logprobs"] = settings.pop("top_logprobs")
     if (samples := settings.pop("do_sample", None)) is not None:
-        settings["temperature"] = settings.get("temperature", 1.0) if samples else 0
+        settings["temperature"] = settings.get("temperature", temperature) if samples else 0
     return settings
 
 

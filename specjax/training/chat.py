@@ -1,6 +1,7 @@
 """Which tokens of a conversation are the assistant's, found from the chat template itself."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import dropwhile
 from typing import Any
 
@@ -36,10 +37,20 @@ def chat_document(
         # OpenAI's and Axolotl's ways of leaving an answer out.
         if turn["role"] == "assistant" and turn.get("weight", 1) and turn.get("train", True):
             start, end = _span(render, turns, index, text)
-            if start < end:
+            if start < end and not _is_dropped(render, turns, index, text):
                 end_of_turn = len(text) - len(text[end:].lstrip())
                 mask |= (ends > start) & (starts <= end_of_turn)
     return Document(np.array(encoding.ids, np.int32), mask)
+
+
+def _is_dropped(render: Render, turns: list[Message], index: int, text: str) -> bool:
+    """A template without tool calls leaves an empty answer, which must not be learned."""
+    if turns[index]["content"] or "tool_calls" not in turns[index]:
+        return False
+    empty = {"role": "assistant", "content": ""}
+    with suppress(ValueError):
+        return render([*turns[:index], empty, *turns[index + 1 :]]) == text
+    return False
 
 
 def _span(render: Render, turns: list[Message], index: int, text: str) -> tuple[int, int]:

@@ -189,6 +189,34 @@ def test_all_bad_rows_are_listed_or_answered_with_errors(run, output, tmp_path):
     assert "line 3: it is too long" in found[2]["error"] and found[1]["promt"] == "a"
     assert "already holds" in run("generate", *FILES, "--raw", "--keep-going").err
 
+    mended = (tmp_path / "in.jsonl").read_text().replace('"promt": "a"', '"prompt": "w"')
+    (tmp_path / "in.jsonl").write_text(mended)
+    assert run("generate", *FILES, "--raw").code == 0
+    again = records(output.read_text())
+    assert again[1]["text"] == "xyz" and again[:1] + again[2:] == found[:1] + found[2:]
+    assert not (tmp_path / "out.jsonl.pending").exists()
+
+
+def test_fields_that_the_template_does_not_read_come_back(run):
+    row = json.dumps({"prompt": "x", "documents": ["d"], "enable_thinking": False}).encode()
+    for options, text in [((), "HI 日🙂"), (("--raw",), "yz")]:
+        [record] = records(run("generate", "--input", "-", *options, stdin=row).out)
+        assert (record["text"], record["documents"]) == (text, ["d"])
+
+
+def test_a_model_is_known_by_its_files_before_it_is_loaded(
+    run, output, folder, tmp_path, monkeypatch
+):
+    model, check = shutil.copytree(folder, tmp_path / "model"), JobRows.check
+
+    def overwrite(*arguments):
+        (model / "chat_template.jinja").write_text("{{ messages }}")
+        check(*arguments)
+
+    monkeypatch.setattr(JobRows, "check", overwrite)
+    assert run("generate", *FILES, *SAMPLED, "--model", model).code == 0
+    assert "is not this job's" in run("generate", *FILES, *SAMPLED, "--model", model).err
+
 
 def test_a_limit_that_cut_an_answer_holds_for_the_rest(run, engine, output, tmp_path):
     command = "generate", *FILES, "--raw", "--temperature", 1
