@@ -102,7 +102,7 @@ class JobRows:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.session.loading.model)
+        return Checkpoint(self.session.loading.model, self.session.loading.revision)
 
     @cached_property
     def model_identity(self) -> tuple[Any, ...]:

@@ -67,6 +67,7 @@ class LoadOptions:
     """The arguments of `load`, and the shape arguments of `load_drafter`."""
 
     model: Annotated[str, option("A hub name, name@revision or a folder.", "NAME")] = DEFAULT_MODEL
+    revision: Annotated[str | None, option("A branch, tag or commit on the hub.", "NAME")] = None
     drafter: Annotated[
         list[str] | None,
         option("lookup (the default), none, a hub name or a folder. Repeat to mix.", "NAME"),

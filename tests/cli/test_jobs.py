@@ -244,7 +244,7 @@ def test_a_job_of_the_first_release_resumes_and_is_told_of_its_lone_seed(
     run, output, folder, tmp_path, monkeypatch
 ):
     """The fingerprints are those that commit 864a40a computes for these rows and options."""
-    monkeypatch.setattr("specjax.cli.job_rows.Checkpoint", lambda name: Checkpoint(folder))
+    monkeypatch.setattr("specjax.cli.job_rows.Checkpoint", lambda *_: Checkpoint(folder))
     write_rows(tmp_path / "in.jsonl", RELEASED_ROWS)
     begun = [
         {"id": index, "index": index, "sample": 0, "fingerprint": mark, "text": "old", "stats": {}}

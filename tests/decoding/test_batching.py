@@ -149,8 +149,9 @@ def test_long_lists_of_biases_stops_and_alternatives_join_other_rows(tight, alon
 
 
 @pytest.fixture
-def compilations(adaptive):
-    adaptive.reset()  # It may still be compiling in the background.
+def compilations(adaptive, alone, tight):
+    for engine in (adaptive, alone.engine, tight):
+        engine.reset()  # It may still be compiling in the background.
     events = []
 
     def listen(event, seconds, **_):
