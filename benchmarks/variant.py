@@ -18,8 +18,8 @@ def with_options(**changes: object) -> dict[str, Callable[..., dict]]:
     """Changes the step's compiler options. None leaves one to XLA."""
     before = hardware.compiler_options
 
-    def options(**about: object) -> dict:
-        return {k: v for k, v in (before(**about) | changes).items() if v is not None}
+    def options(*about: object) -> dict:
+        return {k: v for k, v in (before(*about) | changes).items() if v is not None}
 
     return {"compiler_options": options}
 

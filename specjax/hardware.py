@@ -1,7 +1,7 @@
 """Which kind of device a computation is being traced for, and what its kernels share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -84,9 +84,13 @@ def repeat(wanted: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any,
     return body(carry) if count == 1 else jax.lax.fori_loop(0, count, lambda _, x: body(x), carry)
 
 
-def compiler_options(*, quantized: bool = False) -> dict[str, Any]:
-    """XLA options for the outermost `jax.jit` of a decoding step."""
+def compiler_options(weights: Sequence[jax.ShapeDtypeStruct] = ()) -> dict[str, Any]:
+    """XLA options for the outermost `jax.jit` of a decoding step with these weights."""
     if is_gpu():
+        quantized = any(weight.dtype == np.int8 for weight in weights)
+        shards = (x.sharding.shard_shape(x.shape) for x in weights if x.ndim > 1)
+        # To align a matrix, such as the head of an odd vocabulary, XLA copies it at every step.
+        is_unaligned = any(size % token_multiple() for shape in shards for size in shape[-2:])
         return {
             # Triton's products take a second launch to sum their splits, but only they read int8.
             "xla_gpu_enable_triton_gemm": quantized,
@@ -97,7 +101,9 @@ def compiler_options(*, quantized: bool = False) -> dict[str, Any]:
             # The first counts a donated cache twice, and repeats products to save that memory.
             # The others make the moving slices, for which a running graph has to be updated.
             "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator,"
-            "dynamic-slice-fusion-rewriter-v2,dynamic-slice-copy-fusion-async-wrapper",
+            "dynamic-slice-fusion-rewriter-v2,dynamic-slice-copy-fusion-async-wrapper"
+            + ",cublas-pad-for-gemms"
+            * is_unaligned,
         }
     if hardware() == "cpu":
         # What XLA runs between the kernels is too small to be worth waking its threads for.

@@ -32,8 +32,8 @@ def run(session: Session, input_file: str, output: str | None, *, keep_going: bo
     if path and path.exists() and os.path.exists(source) and path.samefile(source):
         raise ValueError("--input and --output are the same file; name another for the answers.")
     rows = JobRows(session, read_rows(input_file, keep_faults=True))
-    if len(rows.faults) == len(rows):
-        refuse_rows(list(rows.faults.values())[:10], "The file has no row that can.")
+    if len(rows.faults) == len(rows) and not keep_going:  # No need to load the model for that.
+        refuse_rows(list(rows.faults.values()))
     is_leader = jax.process_index() == 0
     if is_leader:
         _ = rows.model_identity  # Now, since the files may change once they are loaded.

@@ -81,13 +81,12 @@ class Programs(CompileQueue):
                 return jax.tree.leaves(state), jax.tree.map(lambda x: x[None], outputs)
 
             program.__name__ = name
-            quantized = any(weight.dtype == jnp.int8 for weight in self._weights)
             free = None if self.mesh else self.placement
             jitted = jax.jit(
                 program,
                 out_shardings=([x.sharding for x in state] or free, self.placement),
                 donate_argnums=1,
-                compiler_options=compiler_options(quantized=quantized),
+                compiler_options=compiler_options(self._weights),
             )
             return jitted.lower(self._weights, state, inputs)
 

@@ -27,6 +27,7 @@ PROMPT_FIELDS = (*_CHAT_FIELDS[:2], "turns", "prompt", "question", "instruction"
 ID_FIELDS = ("id", "question_id", "task_id", "custom_id")
 TASK_FIELDS = ("category", "task")
 _SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
+_LISTED_ROWS = 1000
 _BATCH_URLS = ("/chat/completions", "/completions")
 
 
@@ -245,11 +246,11 @@ def _read_history(history: Any) -> list[Message]:
 
 
 def refuse_rows(faults: Sequence[str], advice: str = "") -> None:
-    """Raises one `ValueError` that lists them all, if there are any."""
+    """Raises one `ValueError` that lists them, if there are any."""
     if len(faults) > 1:
-        raise ValueError(
-            "\n".join([f"{len(faults):,} rows cannot be used. {advice}".strip(), *faults])
-        )
+        more = ["..."] * (len(faults) > _LISTED_ROWS)
+        heading = f"{len(faults):,} rows cannot be used. {advice}".strip()
+        raise ValueError("\n".join([heading, *faults[:_LISTED_ROWS], *more]))
     if faults:
         raise ValueError(f"{faults[0]} {advice}".strip())
 

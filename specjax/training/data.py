@@ -10,7 +10,7 @@ from typing import NamedTuple
 from specjax.checkpoints.chat import template_extras
 from specjax.decoding import load
 from specjax.models import Decoder
-from specjax.prompts import read_rows
+from specjax.prompts import read_rows, refuse_rows
 from specjax.report import progress_bar, say
 from specjax.sampling import SamplingParams
 from specjax.training import format1
@@ -23,8 +23,6 @@ from specjax.training.packing import Corpus, Source
 from specjax.training.rows import RowEncoder, unused_fields
 from specjax.training.storage import AnyPath
 from specjax.training.store import Document, TokenStore, writing
-
-_LISTED_ROWS = 1000
 
 
 class FileStores(NamedTuple):
@@ -135,11 +133,7 @@ def _encoded_rows(file: DataFile, encoder: RowEncoder) -> Iterator[tuple[str, Do
                 advance(count)
         except ValueError as error:
             faults.append(str(error))
-    if len(faults) > 1:
-        listed = f", of which the first {_LISTED_ROWS:,} are" if len(faults) > _LISTED_ROWS else ""
-        faults = [f"{file.path} has {len(faults):,} bad rows{listed}:", *faults[:_LISTED_ROWS]]
-    if faults:
-        raise ValueError("\n".join(faults))
+    refuse_rows(faults)
     if unused:
         say(f"Training does not use these fields of {file.path.name}: {', '.join(unused):.300}.")
 

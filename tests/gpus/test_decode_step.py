@@ -87,7 +87,7 @@ def test_a_tree_step_rolls_back_in_one_kernel_and_finds_ancestors_once():
     ("gpu", "step", "temporary_mib"),
     [
         ("h100", Step(LLAMA, "lookup", "prefill", rows=4, sampling=EVERY_STAGE), 400),
-        ("t4", Step(LLAMA, context=4096), 40),
+        ("t4", Step(LLAMA | {"vocab_size": 128167}, context=4096), 40),
         ("t4", Step(EXPERTS, rows=4, quantize="int8"), 100),
         ("a100", Step(EXPERTS, None, "prefill", rows=16), 2000),
         ("b200", Step(LLAMA, rows=256, context=2000), 1000),
@@ -101,13 +101,15 @@ def test_a_tree_step_rolls_back_in_one_kernel_and_finds_ancestors_once():
             Step(LLAMA, DRAFT_MODEL, sampling=EVERY_STAGE, settings={"verifier": "block"}),
             400,
         ),
-        slow("t4", Step(LLAMA, quantize="int8"), 40),
+        slow("t4", Step(LLAMA | {"vocab_size": 128167}, quantize="int8"), 40),
+        slow("h100", Step(LLAMA | {"vocab_size": 128167}), 40),
+        slow("a100", Step(LLAMA | {"vocab_size": 128167}, quantize="int8"), 40),
         slow("l4", Step(EXPERTS, "lookup"), 200),
         slow("a100", Step(LLAMA, "lookup", "first", context=100_000), 1500),
     ],
 )
 def test_one_gpu(gpu, step, temporary_mib):
-    """A widened weight would show among the temporaries: the head alone has 1,000 MiB."""
+    """A widened or padded weight would show among the temporaries: the head alone has 1,000 MiB."""
     report = compile_step(step, gpu)
     check_step(report, gpu, temporary_mib)
     assert bool(report.registers) == (gpu == "h100" and step.dtype != "float32")

@@ -110,7 +110,9 @@ def test_long_rows_are_cut_and_rows_without_an_answer_skipped(tmp_path, capsys):
 
 
 def test_all_bad_rows_are_listed_at_once(tmp_path):
-    with pytest.raises(ValueError, match=r"(?s)3 bad rows.*line 1: .*line 3: .*line 4: "):
+    with pytest.raises(
+        ValueError, match=r"(?s)3 rows cannot be used.*line 1: .*line 3: .*line 4: "
+    ):
         tokenize(tmp_path, [{"words": "hi"}, {"prompt": [1]}, {"prompt": [999]}, 7])
 
 
