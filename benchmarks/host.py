@@ -56,7 +56,6 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", args.replicas)
     mesh = jax.make_mesh((args.replicas,), ("data",)) if args.replicas > 1 else None
     source = Checkpoint(args.tokenizer)
-    source.fetch_settings()
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "tokenizer.json").write_bytes((source.folder / "tokenizer.json").read_bytes())
         (Path(name) / "config.json").write_text(json.dumps(source.config | TINY))

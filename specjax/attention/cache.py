@@ -1,7 +1,6 @@
 """One layer's keys and values in a pool of pages."""
 
 import importlib
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
@@ -18,7 +17,7 @@ from specjax.attention import backends, paged_xla
 from specjax.attention.cache_trial import exercise
 from specjax.attention.ragged import RaggedBatch
 from specjax.attention.rotary import Projection
-from specjax.attention.sharding import constrain, head_axes
+from specjax.attention.sharding import constrain, head_axes, heads_per_device
 from specjax.hardware import hardware, round_up
 
 PAGE_SIZE = 64
@@ -205,8 +204,7 @@ def _kernel_objection(
 ) -> str | None:
     if page_size != PAGE_SIZE:
         return f"it takes pages of {PAGE_SIZE} slots, and found {page_size}"
-    shards = math.prod(mesh.shape[axis] for axis in head_axes(mesh, kv_heads) or ()) if mesh else 1
-    sizes = page_size, kv_heads // shards, head_dim, dtype
+    sizes = page_size, heads_per_device(mesh, kv_heads), head_dim, dtype
     return backends.kernel_objection(name, dtype, head_dim) or trials.failure(
         trials.PAGED,
         (name, *sizes),

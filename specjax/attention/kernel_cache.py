@@ -1,8 +1,9 @@
 """What the Hopper and TPU caches share: tiles of queries in, and partial results merged."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import lax
@@ -89,6 +90,23 @@ class KernelCache(PagedCache, ABC):
     @property
     def _pools(self) -> list[Array]:
         return [lax.bitcast_convert_type(x, self.dtype) for x in (self.keys, self.values)]
+
+    def _with_pools(self, keys: Array, values: Array) -> Self:
+        return replace(self, keys=keys.view(self.keys.dtype), values=values.view(self.keys.dtype))
+
+    @classmethod
+    def _update(
+        cls,
+        caches: Sequence[Self],
+        kernel: Callable[..., list[Array]],
+        arguments: Sequence[Any],
+        specs: Sequence[P],
+    ) -> tuple[Self, ...]:
+        """Runs `kernel(pools, *arguments)` on each device's own heads of all these caches."""
+        first, spec = caches[0], caches[0]._pool_spec
+        pools = [pool for cache in caches for pool in cache._pools]
+        pools = per_device(kernel, first.mesh, (spec, *specs), spec)(pools, *arguments)
+        return tuple(map(cls._with_pools, caches, pools[::2], pools[1::2]))
 
     def _attend_tiles(
         self,

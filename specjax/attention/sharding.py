@@ -33,6 +33,11 @@ def head_axes(mesh: Mesh | None, kv_heads: int) -> tuple[str, ...] | None:
     return _if_dividing(mesh, [a for a in _free_axes(mesh) if a in MODEL_AXIS_NAMES], kv_heads)
 
 
+def heads_per_device(mesh: Mesh | None, kv_heads: int) -> int:
+    axes = head_axes(mesh, kv_heads) or ()
+    return kv_heads // math.prod(mesh.shape[axis] for axis in axes) if mesh else kv_heads
+
+
 def row_axes(mesh: Mesh | None, rows: int) -> tuple[str, ...] | None:
     """The mesh axes that a batch's rows are split over; None if they are replicated."""
     return _if_dividing(mesh, [a for a in _free_axes(mesh) if a not in MODEL_AXIS_NAMES], rows)

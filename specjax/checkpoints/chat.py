@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from specjax.checkpoints import templates
-from specjax.prompts.messages import Message, WrittenCall, read_messages, read_tools
+from specjax.prompts.messages import Message, WrittenCall, chat_variables, read_messages, read_tools
 
 Messages = Sequence[Mapping[str, Any]]
 Render = Callable[[list[Message]], str]
@@ -49,10 +49,6 @@ def render_chat(
     if not continued:
         return render(turns)
     return _continue(render, turns, continued if isinstance(continued, str) else "content")
-
-
-def chat_variables(messages: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
-    return {**extras, **getattr(messages, "variables", {})}
 
 
 def template_extras(given: Any) -> Mapping[str, Any]:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specjax.checkpoints.chat import chat_variables
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.models import Decoder
 from specjax.prompts import is_conversation
+from specjax.prompts.messages import chat_variables
 from specjax.structures import as_python
 
 # Longer text cannot fit, whatever it holds, so it is refused without being tokenized.

@@ -15,6 +15,7 @@ from specjax.cli.startup import Session
 from specjax.decoding import Engine
 from specjax.hardware import predates_ampere
 from specjax.prompts import Row
+from specjax.prompts.messages import chat_variables
 from specjax.prompts.rows import ID_FIELDS
 from specjax.sampling import SamplingParams
 
@@ -90,7 +91,7 @@ class JobRows:
         if index not in self._unreadable:
             prompt = row.prompt(keep_answer=bool(session.extras.get("continue_final_message")))
             changed = {k: v for k, v in vars(self.params[index]).items() if v != _DEFAULTS[k]}
-            variables = session.extras | getattr(prompt, "variables", {})
+            variables = chat_variables(prompt, session.extras)
             raw = session.prompting.raw or row.is_raw
             about = prompt, variables, raw, dict(sorted(changed.items())), "seed" in row.sampling()
         text = json.dumps([self.model_identity, about], default=str)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from specjax.checkpoints.chat import CHAT_KEYWORDS, chat_variables, template_extras
+from specjax.checkpoints.chat import CHAT_KEYWORDS, template_extras
 from specjax.checkpoints.encoding import PromptEncoder
 from specjax.checkpoints.text import TextBuilder
 from specjax.decoding.request import Request
@@ -16,6 +16,7 @@ from specjax.decoding.sizes import Sizes
 from specjax.models import Decoder
 from specjax.models.replicas import agree
 from specjax.prompts import is_conversation
+from specjax.prompts.messages import chat_variables
 from specjax.sampling import SamplingBatch, SamplingNeeds, SamplingParams
 from specjax.sampling.batch import own_fields
 from specjax.sampling.params import settings_per_prompt

@@ -40,6 +40,11 @@ class WrittenCall(Message):
     text: str
 
 
+def chat_variables(prompt: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
+    """The template's variables: a conversation's own win over `extras`."""
+    return {**extras, **getattr(prompt, "variables", {})}
+
+
 def is_conversation(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and _is_object(prompt[0])
 

@@ -13,6 +13,7 @@ from specjax.prompts.messages import (
     Conversation,
     Message,
     as_conversation,
+    chat_variables,
     decoded,
     is_absent,
     is_conversation,
@@ -91,7 +92,7 @@ class Row:
         """The prompt, with text made a user's message if the tokenizer has a chat template."""
         extras = extras or {}
         prompt = self.prompt(keep_answer=bool(extras.get("continue_final_message")))
-        variables = {**extras, **getattr(prompt, "variables", {})}
+        variables = chat_variables(prompt, extras)
         has_template = tokenizer is not None and tokenizer.has_chat_template
         if (has_template or "chat_template" in variables) and not (raw or self.is_raw):
             return as_conversation(prompt)

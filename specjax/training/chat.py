@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints import Tokenizer
-from specjax.checkpoints.chat import MARKER, chat_variables
+from specjax.checkpoints.chat import MARKER
 from specjax.prompts import read_messages
-from specjax.prompts.messages import Message
+from specjax.prompts.messages import Message, chat_variables
 from specjax.training.store import Document
 
 Render = Callable[[list[Message]], str]

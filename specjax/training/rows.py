@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints import Tokenizer
-from specjax.checkpoints.chat import chat_variables
 from specjax.prompts import Row, is_conversation
+from specjax.prompts.messages import chat_variables
 from specjax.prompts.rows import ID_FIELDS
 from specjax.prompts.settings import sampling_fields
 from specjax.training.chat import chat_document

@@ -64,13 +64,8 @@ class HopperCache(KernelCache):
         """One launch for all layers."""
         first, rows = caches[0], jnp.arange(len(page_table))[:, None]
         source, target = (first._address(page_table, rows, slots) for slots in (sources, targets))
-        moves, spec = jnp.stack([*source, *target], axis=-1), first._pool_spec
-        move = per_device(fusions.move_slots, first.mesh, (spec, P()), spec)
-        pools = move([pool for cache in caches for pool in cache._pools], moves)
-        return tuple(map(cls._with_pools, caches, pools[::2], pools[1::2]))
-
-    def _with_pools(self, keys: Array, values: Array) -> Self:
-        return replace(self, keys=keys.view(self.keys.dtype), values=values.view(self.keys.dtype))
+        moves = jnp.stack([*source, *target], axis=-1)
+        return cls._update(caches, fusions.move_slots, (moves,), (P(),))
 
     def plan(self, batch: RaggedBatch, kv_heads: int, group: int) -> Plan:
         rows = ROWS if tokens_per_row(batch) * group <= ROWS else 2 * ROWS

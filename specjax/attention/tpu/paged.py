@@ -1,7 +1,6 @@
 """The paged cache on TPU: how it divides a batch, and which kernel runs on each device's heads."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -15,7 +14,7 @@ from specjax.attention.cache import storable
 from specjax.attention.kernel_cache import KernelCache, Plan
 from specjax.attention.query_tiles import tokens_per_row
 from specjax.attention.ragged import MAX_TREE_SLOTS, RaggedBatch
-from specjax.attention.sharding import head_axes, per_device
+from specjax.attention.sharding import heads_per_device, per_device
 from specjax.attention.tpu import long_rows, paged_kernel, parts, updates
 from specjax.hardware import round_up
 
@@ -44,8 +43,7 @@ class TpuCache(KernelCache):
         mesh: Mesh | None,
     ) -> Self:
         """An empty cache, whose heads are paired if they are small and each device's are even."""
-        axes = head_axes(mesh, kv_heads) or ()
-        own_heads = kv_heads // math.prod(mesh.shape[axis] for axis in axes) if mesh else kv_heads
+        own_heads = heads_per_device(mesh, kv_heads)
         paired = head_dim <= _PairedHeads.head_multiple and own_heads % 2 == 0
         kind = _PairedHeads if paired else TpuCache
         inherited: Any = super(TpuCache, kind)
@@ -113,24 +111,6 @@ class TpuCache(KernelCache):
         if len(batch.page_table) > 1 and _holds_prompts(batch):
             return long_rows.attend_by_length(q, batch, short=narrow, long=wide)
         return wide(q, batch)
-
-    @classmethod
-    def _update(
-        cls,
-        caches: Sequence[Self],
-        kernel: Callable[..., list[Array]],
-        arguments: Sequence[Any],
-        specs: Sequence[P],
-    ) -> tuple[Self, ...]:
-        """Runs `kernel(pools, *arguments)` on each device's own heads of all these caches."""
-        first, spec = caches[0], caches[0]._pool_spec
-        pools = [pool for cache in caches for pool in cache._pools]
-        pools = per_device(kernel, first.mesh, (spec, *specs), spec)(pools, *arguments)
-        pools = [pool.view(first.keys.dtype) for pool in pools]
-        return tuple(
-            replace(cache, keys=keys, values=values)
-            for cache, keys, values in zip(caches, pools[::2], pools[1::2])
-        )
 
 
 @dataclass(frozen=True)
