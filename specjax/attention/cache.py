@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from specjax import cpu, trials
 from specjax.attention import backends, paged_xla
 from specjax.attention.cache_trial import exercise
+from specjax.attention.layer_state import AcceptedPath, Forks
 from specjax.attention.ragged import RaggedBatch
 from specjax.attention.rotary import Projection
 from specjax.attention.sharding import constrain, head_axes, heads_per_device
@@ -49,6 +50,8 @@ class PagedCache:
     mesh: Mesh | None = field(metadata={"static": True})
     live_blocks: int | None = field(default=None, metadata={"static": True})
     """A bound on the blocks of 256 slots in a batch's rows, which sizes XLA's work on a GPU."""
+    slides: bool = field(default=False, metadata={"static": True})
+    """Its pages are those of a sliding window, which rows reach through their `window_table`."""
 
     implementation: ClassVar[str] = "xla"
     # Heads are padded with zeros to a multiple of this size.
@@ -137,6 +140,19 @@ class PagedCache:
         """Copies whole pages. An entry whose source is its target does nothing."""
         copied = self.keys[sources], self.values[sources]
         return self._scatter(sources != targets, targets, (), *copied)
+
+    @classmethod
+    def commit_all(cls, states: Sequence[Self], path: AcceptedPath) -> tuple[Self, ...]:
+        """Copies the accepted drafts' keys and values to the slots of their positions."""
+        if path.is_chain:
+            return tuple(states)
+        first, depths = path.prefix_lengths[:, None], jnp.arange(path.drafts.shape[1])
+        sources = first + jnp.where(depths < path.counts[:, None], path.drafts, depths)
+        table = path.batch.in_pool(states[0].slides).page_table
+        return cls.move_all(states, table, sources, first + depths)
+
+    def fork(self, forks: Forks) -> Self:
+        return self.copy_pages(*(forks.window_pages if self.slides else forks.pages))
 
     def attend(
         self, q: Float[Array, "T Hq D"], batch: RaggedBatch, scale: float | None = None

@@ -28,6 +28,11 @@ class RaggedBatch:
         visible_until: ... up to but not including this one ...
         tree_bits: ... and slot `visible_until + j` where bit j is set.
         row_limit: A static bound on the tokens of one row, by which tiles are sized.
+        window_table: The `page_table` of caches that slide. Entries behind a window are stale.
+        state_slots: Where a row's recurrent state is read, and where it is written. None means
+            that row b has slot b.
+        tree_limit: A static bound on the slots that a row's tree spans.
+        trunk_limit: A static bound on a row's other tokens, if `row_limit` is not the best.
     """
 
     row_starts: Int[Array, " B+1"]
@@ -39,6 +44,10 @@ class RaggedBatch:
     visible_until: Int[Array, " T"]
     tree_bits: Int32[Array, "T 4"]
     row_limit: int | None = field(default=None, metadata={"static": True})
+    window_table: Int[Array, "B P"] | None = None
+    state_slots: Int[Array, "B 2"] | None = None
+    tree_limit: int = field(default=0, metadata={"static": True})
+    trunk_limit: int | None = field(default=None, metadata={"static": True})
 
     @property
     def longest_row(self) -> int:
@@ -97,7 +106,13 @@ class RaggedBatch:
             positions=jnp.where(in_tree, positions, self.positions),
             visible_until=jnp.where(in_tree, prefix, self.visible_until),
             tree_bits=jnp.where(in_tree[:, None], pack_bits(sees), self.tree_bits),
+            tree_limit=sees.shape[1],
         )
+
+    def in_pool(self, slides: bool) -> "RaggedBatch":
+        """The batch as a paged cache reads it: with that cache's table, and no other."""
+        table = self.window_table if slides and self.window_table is not None else self.page_table
+        return replace(self, page_table=table, window_table=None, state_slots=None)
 
     def padded(self, size: int) -> "RaggedBatch":
         """The same batch with padding up to `size` tokens."""

@@ -220,5 +220,16 @@ def exp2(x: Any, shift: float) -> Any:
 
 
 @inline
+def _times_sigmoid(x: Any, logit: Any) -> Any:
+    return x / (1.0 + exp2(maximum(-87.0, logit) * -LOG2_E, 0.0))
+
+
+@inline
 def silu(x: Any) -> Any:
-    return x / (1.0 + exp2(maximum(-87.0, x) * -LOG2_E, 0.0))
+    return _times_sigmoid(x, x)
+
+
+@inline
+def gelu(x: Any) -> Any:
+    """The approximation by tanh, which is a sigmoid of twice its argument."""
+    return _times_sigmoid(x, fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi))

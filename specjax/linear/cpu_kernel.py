@@ -12,6 +12,7 @@ from specjax.cpu.tiles import INT8_UNIT, ONE_PASS_ROWS, inputs_per_word, multipl
 from specjax.cpu.vectors import (
     broadcast,
     fma,
+    gelu,
     is_zero,
     lane_sum,
     load,
@@ -82,7 +83,8 @@ def _stage(call: Any, first: int, count: int) -> None:
             for k in range(start, min(start + CHUNK, call.width), LANES):
                 value = load(x, k)
                 if address(call.norm):
-                    value = round_like(round_like(value * factor, x) * load(call.norm, k), x)
+                    unit = round_like(value * factor, x) if call.rounds_twice else value * factor
+                    value = round_like(unit * (load(call.norm, k) + call.norm_offset), x)
                 store_exact(target, k - start, value)
 
 
@@ -110,7 +112,8 @@ def multiply_block(call: Any, task: int) -> None:
         for lane in range(0, PANEL, LANES):
             value = load(totals, row * PANEL + lane)
             if call.gated:
-                value = silu(value) * load(totals, (count + row) * PANEL + lane)
+                value = gelu(value) if call.gelu else silu(value)
+                value *= load(totals, (count + row) * PANEL + lane)
             _finish(call, (first + row) * call.columns + panel * PANEL + lane, value)
 
 

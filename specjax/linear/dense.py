@@ -1,7 +1,7 @@
 """The products in plain XLA. They define the right answer, and serve gradients."""
 
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from jaxtyping import Array, Float, Int, Int8
 from specjax.hardware import hardware, is_gpu, precision_for, predates_ampere
 from specjax.linear.int8 import INT8_LIMIT, Int8Weight
 
+Activation = Literal["silu", "gelu"]
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu": partial(jax.nn.gelu, approximate=True)}
+
 _DIGITS, _BASE = 3, 2 * INT8_LIMIT
 _MANY_ROWS = 512  # With fewer, widening a weight for one product costs more than it saves.
 
@@ -21,22 +24,27 @@ class Norm(NamedTuple):
 
     scale: Float[Array, " width"]
     eps: float
+    offset: float | None = None
+    """If given, the factor is `offset + scale`, and is applied before rounding."""
 
 
 def rms_norm(x: Float[Array, "*rows width"], norm: Norm) -> Float[Array, "*rows width"]:
-    """Normalizes in float32, and rounds before scaling, as transformers does."""
+    """Normalizes in float32, and rounds where transformers does."""
     wide = x.astype(jnp.float32)
-    mean_square = jnp.mean(wide * wide, axis=-1, keepdims=True)
-    return scale_to_unit(x, mean_square, norm.eps) * norm.scale.astype(x.dtype)
+    return apply_norm(x, jnp.mean(wide * wide, axis=-1, keepdims=True), norm)
 
 
-def scale_to_unit(x: Array, mean_square: Array, eps: float) -> Array:
-    return (x.astype(jnp.float32) * jax.lax.rsqrt(mean_square + eps)).astype(x.dtype)
+def apply_norm(x: Array, mean_square: Array, norm: Norm) -> Array:
+    """Elementwise, so that it runs in XLA and in a kernel."""
+    unit = x.astype(jnp.float32) * jax.lax.rsqrt(mean_square + norm.eps)
+    if norm.offset is None:
+        return unit.astype(x.dtype) * norm.scale.astype(x.dtype)
+    return (unit * (norm.scale.astype(jnp.float32) + norm.offset)).astype(x.dtype)
 
 
-def silu_gate(both: Float[Array, "*rows double"]) -> Float[Array, "*rows half"]:
-    gate, up = jnp.split(both.astype(jnp.float32), 2, axis=-1)
-    return jax.nn.silu(gate) * up
+def gate(activation: Activation, both: Float[Array, "*rows double"]) -> Float[Array, "*rows half"]:
+    first, second = jnp.split(both.astype(jnp.float32), 2, axis=-1)
+    return ACTIVATIONS[activation](first) * second
 
 
 def product(

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from specjax.cpu import CHUNK, LANES, PANEL, WORD_TYPES
 from specjax.cpu.memory import empty_on_huge_pages
 from specjax.hardware import round_up
-from specjax.linear.dense import Norm
+from specjax.linear.dense import Activation, Norm
 from specjax.linear.int8 import Int8Weight
 
 
@@ -108,7 +108,7 @@ def packed_product(
     group_sizes: Int[Array, " groups"] | None = None,
     norm: Norm | None = None,
     residual: Float[Array, "*rows out"] | None = None,
-    gated: bool = False,
+    gate: Activation | None = None,
     out_dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "*rows out"]:
     """One call of the kernel. A norm, a residual or a gate needs a weight without padding.
@@ -119,7 +119,7 @@ def packed_product(
     from specjax.cpu.tiles import staged_dtype
     from specjax.linear.cpu_kernel import BLOCK_ROWS, BLOCK_WORDS, PRODUCT
 
-    x = _pad(jnp, x, LANES)
+    x, gated = _pad(jnp, x, LANES), gate is not None
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     groups = 1 if group_sizes is None else len(group_sizes)
     columns = weight.panels.shape[-3] * PANEL // (1 + gated)
@@ -132,7 +132,10 @@ def packed_product(
         columns=columns,
         groups=groups,
         gated=gated,
+        gelu=gate == "gelu",
         eps=0.0 if norm is None else float(norm.eps),
+        rounds_twice=norm is not None and norm.offset is None,
+        norm_offset=0.0 if norm is None else float(norm.offset or 0),
         x=x,
         panels=weight.panels,
         scales=Absent(jnp.float32) if weight.scales is None else weight.scales,

@@ -1,5 +1,6 @@
 """The products that layers call, whatever form the weight has."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from specjax.cpu import PANEL
 from specjax.hardware import hardware
 from specjax.linear import dense
-from specjax.linear.dense import Norm
+from specjax.linear.dense import Activation, Norm
 from specjax.linear.grouped_tiles import lacks_loops, tiled_product
 from specjax.linear.packed import PackedWeight, packed_product, unpack
 from specjax.linear.weights import Weight
@@ -38,10 +39,14 @@ def matmul(
 
 
 def gated_matmul(
-    x: Float[Array, "*rows in"], gate_up: Weight, *, norm: Norm | None = None
+    x: Float[Array, "*rows in"],
+    gate_up: Weight,
+    *,
+    norm: Norm | None = None,
+    activation: Activation = "silu",
 ) -> Float[Array, "*rows half"]:
-    """`silu(gate) * up`, where the weight holds the gate's rows and then the others."""
-    return _product(x, gate_up, None, norm=norm, gated=True)
+    """`activation(gate) * up`, where the weight holds the gate's rows and then the others."""
+    return _product(x, gate_up, None, norm=norm, gate=activation)
 
 
 def grouped_matmul(
@@ -50,6 +55,7 @@ def grouped_matmul(
     group_sizes: Int[Array, " groups"],
     *,
     gated: bool = False,
+    activation: Activation = "silu",
     largest_group: int | None = None,
 ) -> Float[Array, "rows out"]:
     """Multiplies rows, sorted by group, with their group's matrix of `weight[groups, out, in]`.
@@ -57,23 +63,36 @@ def grouped_matmul(
     Rows past the last group give zeros. `gated` is as in `gated_matmul`. `largest_group` is a
     static bound on `group_sizes`, which can spare a GPU work.
     """
-    return _product(x, weight, None, group_sizes=group_sizes, gated=gated, largest=largest_group)
+    gate = activation if gated else None
+    return _product(x, weight, None, group_sizes=group_sizes, gate=gate, largest=largest_group)
 
 
 def routed_mlp(
-    x: Float[Array, "tokens in"], chosen: Int[Array, "tokens k"], gate_up: Weight, down: Weight
+    x: Float[Array, "tokens in"],
+    chosen: Int[Array, "tokens k"],
+    gate_up: Weight,
+    down: Weight,
+    gate: Activation | Callable[[Array, Array], Array] = "silu",
 ) -> Float[Array, "tokens k in"]:
-    """Each token's gated MLP with each of its chosen groups' matrices. -1 gives any value."""
+    """Each token's gated MLP with each of its chosen groups' matrices. -1 gives any value.
+
+    A `gate` that no kernel knows is a function of the first product's rows and their groups.
+    """
     (tokens, k), count = chosen.shape, down.shape[0]
     routes = chosen.ravel()
     if lacks_loops() and _SPARSE_ROUTES * len(routes) <= count:
         # Few routes share a group, and sorting them would take ten launches.
         first, second = (unpack(w) if isinstance(w, PackedWeight) else w for w in (gate_up, down))
-        inner = dense.silu_gate(dense.gathered_product(x.repeat(k, axis=0), first, routes))
+        both = dense.gathered_product(x.repeat(k, axis=0), first, routes)
+        inner = gate(both, routes) if callable(gate) else dense.gate(gate, both)
         return dense.gathered_product(inner.astype(x.dtype), second, routes).reshape(tokens, k, -1)
     order = jnp.argsort(jnp.where(routes < 0, count, routes))
     sizes = (routes[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
-    inner = grouped_matmul(x[order // k], gate_up, sizes, gated=True, largest_group=tokens)
+    first_product = partial(grouped_matmul, x[order // k], gate_up, sizes, largest_group=tokens)
+    if callable(gate):
+        inner = gate(first_product(), routes[order]).astype(x.dtype)
+    else:
+        inner = first_product(gated=True, activation=gate)
     outputs = grouped_matmul(inner, down, sizes, largest_group=tokens)
     places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
     return outputs[places.reshape(tokens, k)]
@@ -89,9 +108,13 @@ class _Operands(NamedTuple):
 
 class _Options(NamedTuple):
     eps: float
-    gated: bool
+    norm_offset: float | None
+    gate: Activation | None
     out_dtype: np.dtype
     largest_group: int | None
+
+    def norm(self, scale: Array | None) -> Norm | None:
+        return None if scale is None else Norm(scale, self.eps, self.norm_offset)
 
 
 def _product(
@@ -102,7 +125,7 @@ def _product(
     norm: Norm | None = None,
     residual: Array | None = None,
     group_sizes: Array | None = None,
-    gated: bool = False,
+    gate: Activation | None = None,
     largest: int | None = None,
 ) -> Array:
     groups = () if group_sizes is None else group_sizes.shape
@@ -111,9 +134,9 @@ def _product(
             f"The weight has shape {weight.shape}, but this input needs "
             f"{(*groups, 'outputs', x.shape[-1])}."
         )
-    scale, eps = norm or (None, 0.0)
+    scale, eps, offset = norm or (None, 0.0, None)
     operands = _Operands(x, weight, scale, residual, group_sizes)
-    options = _Options(eps, gated, jnp.dtype(out_dtype or x.dtype), largest)
+    options = _Options(eps, offset, gate, jnp.dtype(out_dtype or x.dtype), largest)
     fits = isinstance(weight, PackedWeight) and x.dtype == weight.dtype and x.size > 0
     return (_by_kernel if fits and hardware() == "cpu" else _by_xla)(options, operands)
 
@@ -132,9 +155,9 @@ def _xla_product(options: _Options, x: Array, weight: Weight, group_sizes: Array
 def _around(multiply: Any, options: _Options, operands: _Operands) -> Array:
     """The norm, the gate and the residual in XLA, around a bare product."""
     x, weight, scale, residual, group_sizes = operands
-    x = x if scale is None else dense.rms_norm(x, Norm(scale, options.eps))
+    x = dense.rms_norm(x, norm) if (norm := options.norm(scale)) else x
     result = multiply(x, weight, group_sizes)
-    result = dense.silu_gate(result) if options.gated else result
+    result = dense.gate(options.gate, result) if options.gate else result
     return (result if residual is None else result + residual).astype(options.out_dtype)
 
 
@@ -165,7 +188,7 @@ def _map_kernel(
 def _call_kernel(options: _Options, operands: _Operands) -> Array:
     """One call does everything, unless a size or a type is unusual."""
     x, weight, scale, residual, group_sizes = operands
-    columns = weight.shape[-2] // (1 + options.gated)
+    columns = weight.shape[-2] // (2 if options.gate else 1)
     odd_residual = residual is not None and (
         not residual.dtype == x.dtype == options.out_dtype
         or residual.shape != (*x.shape[:-1], columns)
@@ -173,5 +196,5 @@ def _call_kernel(options: _Options, operands: _Operands) -> Array:
     odd_scale = scale is not None and scale.shape != x.shape[-1:]
     if weight.is_padded or columns % PANEL or odd_residual or odd_scale:
         return _around(packed_product, options, operands)
-    norm = None if scale is None else Norm(scale, options.eps)
-    return packed_product(x, weight, group_sizes, norm, residual, options.gated, options.out_dtype)
+    norm = options.norm(scale)
+    return packed_product(x, weight, group_sizes, norm, residual, options.gate, options.out_dtype)

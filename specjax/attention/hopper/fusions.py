@@ -19,7 +19,7 @@ from specjax.attention.cache import storable
 from specjax.attention.hopper.parts import Ref, launch
 from specjax.attention.rotary import Angles, Projection, Rotation
 from specjax.attention.softmax import NO_PEAK
-from specjax.linear.dense import scale_to_unit
+from specjax.linear.dense import Norm, apply_norm
 
 _WARP = 32
 # A kernel's parameters take at most 4 KiB, and each pool is among its inputs and its outputs.
@@ -141,8 +141,7 @@ def _rotate(halves: list[Array], refs: Rotation, token: Array) -> list[Array]:
     def normalize(*halves: Array) -> list[Array]:
         first, second = (half.astype(jnp.float32) for half in halves)
         mean_square = jnp.sum(first * first + second * second) / (2 * len(first))
-        units = (scale_to_unit(half, mean_square, refs.eps) for half in halves)
-        return [unit * scale.astype(unit.dtype) for unit, scale in zip(units, scales)]
+        return [apply_norm(x, mean_square, Norm(s, refs.eps)) for x, s in zip(halves, scales)]
 
     return normalize(*rotate(*halves)) if refs.norm_after_rope else rotate(*normalize(*halves))
 
