@@ -10,7 +10,8 @@ from specjax.hardware import HAS_MOSAIC_GPU, Hardware, default_device, hardware
 
 KERNEL_DTYPES = {"pallas_gpu": ("bfloat16", "float16"), "pallas_tpu": ("bfloat16", "float32")}
 KERNEL_HARDWARE: dict[str, Hardware] = {"pallas_gpu": "hopper", "pallas_tpu": "tpu"}
-MAX_KERNEL_HEAD_DIM = 256
+MAX_FLASH_HEAD_DIM = 256
+MAX_PAGED_HEAD_DIM = 512
 
 
 def check_name(implementation: str | None, known: tuple[str, ...]) -> None:
@@ -21,8 +22,8 @@ def check_name(implementation: str | None, known: tuple[str, ...]) -> None:
         )
 
 
-def kernel_objection(implementation: str, dtype: jnp.dtype, head_dim: int) -> str | None:
-    """Why a Pallas back end cannot take such input on this device, or None if it can."""
+def kernel_objection(implementation: str, dtype: jnp.dtype) -> str | None:
+    """Why a Pallas back end cannot take this type on this device, or None if it can."""
     dtypes, needed = KERNEL_DTYPES[implementation], KERNEL_HARDWARE[implementation]
     if hardware() not in (needed, "cpu"):
         return f"it needs a {needed} device, or a CPU for the interpreter, and found a {hardware()}"
@@ -32,9 +33,11 @@ def kernel_objection(implementation: str, dtype: jnp.dtype, head_dim: int) -> st
         return objection
     if dtype.name not in dtypes:
         return f"it takes {' or '.join(dtypes)}, and found {dtype.name}"
-    if head_dim > MAX_KERNEL_HEAD_DIM:
-        return f"it takes head sizes up to {MAX_KERNEL_HEAD_DIM}, and found {head_dim}"
     return None
+
+
+def size_objection(head_dim: int, most: int) -> str | None:
+    return f"it takes head sizes up to {most}, and found {head_dim}" if head_dim > most else None
 
 
 def tpu_objection() -> str | None:

@@ -19,6 +19,7 @@ from specjax.attention.layer_state import AcceptedPath, Forks
 from specjax.attention.ragged import RaggedBatch
 from specjax.attention.rotary import Projection
 from specjax.attention.sharding import constrain, head_axes, heads_per_device
+from specjax.attention.softmax import check_sinks
 from specjax.hardware import hardware, round_up
 
 PAGE_SIZE = 64
@@ -80,9 +81,13 @@ class PagedCache:
         sizes = page_size, kv_heads, head_dim, dtype
 
         def objection(name: str) -> str | None:
+            if name == "xla":
+                return None
+            if too_wide := backends.size_objection(head_dim, backends.MAX_PAGED_HEAD_DIM):
+                return too_wide
             if name == "cpu":
-                return _cpu_objection(head_dim, dtype, mesh)
-            return None if name == "xla" else _kernel_objection(name, *sizes, mesh)
+                return _cpu_objection(dtype, mesh)
+            return _kernel_objection(name, *sizes, mesh)
 
         name = backends.choose(implementation, ("cpu", backends.native_kernel()), objection)
         return _load_class(name).allocate(num_pages, *sizes, mesh)
@@ -155,33 +160,47 @@ class PagedCache:
         return self.copy_pages(*(forks.window_pages if self.slides else forks.pages))
 
     def attend(
-        self, q: Float[Array, "T Hq D"], batch: RaggedBatch, scale: float | None = None
+        self,
+        q: Float[Array, "T Hq D"],
+        batch: RaggedBatch,
+        scale: float | None = None,
+        sinks: Float[Array, " Hq"] | None = None,
     ) -> Float[Array, "T Hq D"]:
-        """Each token's attention over the slots that it sees; zeros for padding."""
+        """Each token's attention over the slots that it sees; zeros for padding.
+
+        A sink is an unscaled logit that joins its head's softmax and has no value.
+        """
         if q.ndim != 3 or q.shape[1] % self.kv_heads or q.shape[2] != self.head_dim:
             raise ValueError(
                 f"q has shape {q.shape}, but this cache needs "
                 f"[tokens, a multiple of {self.kv_heads} heads, {self.head_dim}]."
             )
-        scale = self.head_dim**-0.5 if scale is None else scale
-        return self._attend(q, batch, scale).astype(q.dtype)
+        check_sinks(sinks, q.shape[1])
+        return self._attend(q, batch, self._scale(scale), sinks).astype(q.dtype)
 
     def write_and_attend(
-        self, batch: RaggedBatch, qkv: Projection
+        self,
+        batch: RaggedBatch,
+        qkv: Projection,
+        scale: float | None = None,
+        sinks: Float[Array, " Hq"] | None = None,
     ) -> tuple[Float[Array, "T Hq D"], Self]:
         """A layer's whole use of its cache, which a back end may do in fewer kernels."""
         q, k, v = qkv.heads()
         cache = self.write(batch, k, v)
-        return cache.attend(q, batch), cache
+        return cache.attend(q, batch, scale, sinks), cache
 
     def pad_heads(self, x: Float[Array, "T H D"]) -> Float[Array, "T H stored"]:
         """`x` in the cache's type and stored head size."""
         padding = -self.head_dim % self.head_multiple
         return jnp.pad(x.astype(self.dtype), ((0, 0), (0, 0), (0, padding)))
 
-    def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+    def _scale(self, scale: float | None) -> float:
+        return self.head_dim**-0.5 if scale is None else float(scale)
+
+    def _attend(self, q: Array, batch: RaggedBatch, scale: float, sinks: Array | None) -> Array:
         pools = self.keys, self.values
-        return paged_xla.attend(q.astype(self.dtype), batch, *pools, scale, self.live_blocks)
+        return paged_xla.attend(q.astype(self.dtype), batch, *pools, scale, sinks, self.live_blocks)
 
     def _address(self, page_table: Array, rows: Array, slots: Array) -> tuple[Array, Array]:
         return page_table[rows, slots // self.page_size], slots % self.page_size
@@ -221,16 +240,14 @@ def _kernel_objection(
     if page_size != PAGE_SIZE:
         return f"it takes pages of {PAGE_SIZE} slots, and found {page_size}"
     sizes = page_size, heads_per_device(mesh, kv_heads), head_dim, dtype
-    return backends.kernel_objection(name, dtype, head_dim) or trials.failure(
+    return backends.kernel_objection(name, dtype) or trials.failure(
         trials.PAGED,
         (name, *sizes),
         lambda by_kernel: exercise(_load_class(name if by_kernel else "xla"), *sizes),
     )
 
 
-def _cpu_objection(head_dim: int, dtype: jnp.dtype, mesh: Mesh | None) -> str | None:
+def _cpu_objection(dtype: jnp.dtype, mesh: Mesh | None) -> str | None:
     if hardware() != "cpu" or not backends.is_single_device(mesh):
         return f"it needs one CPU device, and found {mesh.size if mesh else 1} of kind {hardware()}"
-    if head_dim > cpu.CHUNK:
-        return f"it takes head sizes up to {cpu.CHUNK}, and found {head_dim}"
     return cpu.objection(dtype)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from specjax.attention import cpu_kernels
 from specjax.attention.cache import PagedCache
 from specjax.attention.ragged import RaggedBatch
+from specjax.attention.softmax import NO_PEAK, sink_peaks
 from specjax.cpu import LANES, PANEL, WORD_TYPES
 from specjax.cpu.launch import Absent, Kernel, Updated, launch
 from specjax.cpu.tiles import TILE_ROWS, staged_dtype
@@ -72,7 +73,7 @@ class CpuCache(PagedCache):
         indices = _indices(sources=sources, targets=targets)
         return self._update(cpu_kernels.MOVE, page_table, moves=shape[1], **indices)
 
-    def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+    def _attend(self, q: Array, batch: RaggedBatch, scale: float, sinks: Array | None) -> Array:
         if len(q) != len(batch.slots):
             raise ValueError(f"q has {len(q)} tokens, and the batch {len(batch.slots)}.")
         q = jnp.pad(q.astype(self.dtype), ((0, 0), (0, 0), (0, -self.head_dim % LANES)))
@@ -86,7 +87,10 @@ class CpuCache(PagedCache):
             tokens=len(q),
             group=group,
             query_dim=q.shape[2],
-            scale=float(scale) * LOG2_E,
+            scale=scale * LOG2_E,
+            sinks=jnp.full(q.shape[1], NO_PEAK, jnp.float32)
+            if sinks is None
+            else sink_peaks(sinks),
             q=q,
             **_indices(
                 row_starts=batch.row_starts,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import types
 
+from specjax.attention.backends import MAX_PAGED_HEAD_DIM
 from specjax.attention.ragged import TREE_WORDS, WORD_BITS
 from specjax.cpu import CHUNK, LANES, PANEL
 from specjax.cpu.launch import Kernel
@@ -27,7 +28,7 @@ from specjax.cpu.native import (
     stack_array,
     viewed_as,
 )
-from specjax.cpu.tiles import TILE_ROWS, multiply_rows
+from specjax.cpu.tiles import TILE_ROWS, inputs_per_word, multiply_rows
 from specjax.cpu.vectors import (
     add_to_doubles,
     all_within,
@@ -64,6 +65,7 @@ class _Softmax(NamedTuple):
 
 
 _float_rows = stack_array(types.float32, BLOCK_QUERIES * CHUNK)
+_float_heads = stack_array(types.float32, BLOCK_QUERIES * MAX_PAGED_HEAD_DIM)
 _float_spans = stack_array(types.float32, BLOCK_QUERIES * _SPAN)
 _float_per_query = stack_array(types.float32, BLOCK_QUERIES)
 _double_lanes = stack_array(types.float64, BLOCK_QUERIES * LANES)
@@ -140,11 +142,11 @@ def attend_block(call: Any, task: int) -> None:
 @inline
 def _attend(call: Any, head: int, row: int, first: int, count: int, skip_masked: bool) -> bool:
     """Tells whether the results are finite."""
-    queries, tokens = viewed_as(_float_rows(), call.staged), _int_per_query()
+    queries, tokens = viewed_as(_float_heads(), call.staged), _int_per_query()
     scores, weights, masks = _float_spans(), _float_rows(), _int_per_query()
-    softmax = _Softmax(_float_per_query(), _double_lanes(), _float_rows(), count)
+    softmax = _Softmax(_float_per_query(), _double_lanes(), _float_heads(), count)
     start, stop = _stage(call, head, first, count, queries, tokens)
-    _start(call, softmax)
+    _start(call, softmax, head, first)
     slot, place = start, _place(call, row, start, head)
     for location in address(place[0]), address(place[1]):
         prefetch(location, min(call.page_size, _SPAN) * call.dim * item_size(call.values))
@@ -167,14 +169,15 @@ def _attend(call: Any, head: int, row: int, first: int, count: int, skip_masked:
 
 @inline
 def _stage(call: Any, head: int, first: int, count: int, queries: Any, tokens: Any) -> Any:
-    """Gathers the block's queries and their tokens, and returns the range of slots they see."""
+    """Gathers `queries[chunks, count, CHUNK]` and their tokens. Returns the range of slots seen."""
     capacity = call.table_width * call.page_size
     start, stop = capacity, 0
     for query in range(count):
         token = tokens[query] = (first + query) // call.group
         source = at(call.q, _query_offset(call, first + query, head))
         for column in range(0, call.dim, LANES):
-            store_exact(queries, query * CHUNK + column, load(source, column))
+            index = (column // CHUNK * count + query) * CHUNK + column % CHUNK
+            store_exact(queries, index, load(source, column))
         start = min(start, call.visible_from[token], call.visible_until[token])
         stop = max(stop, call.visible_until[token] + _tree_extent(call, token))
     return max(start - start % call.page_size % PANEL, 0), min(stop, capacity)
@@ -202,11 +205,14 @@ def _score(
 ) -> None:
     """Fills `scores[panels, count, PANEL]`."""
     fill_zeros(scores, count * _SPAN)
-    for slot in range(0, size, PANEL):
-        target, upcoming = at(scores, slot * count), ahead + slot * call.key_words * 4
-        multiply_rows(
-            target, queries, at(keys, slot), call.page_size, call.key_words, count, upcoming
-        )
+    per_word = inputs_per_word(keys)
+    for word in range(0, call.key_words, CHUNK // per_word):
+        steps = min(CHUNK // per_word, call.key_words - word)
+        chunk = at(queries, word * per_word * count)
+        for slot in range(0, size, PANEL):
+            target, panel = at(scores, slot * count), at(keys, word * call.page_size + slot)
+            upcoming = ahead + (word * call.page_size + slot * steps) * 4
+            multiply_rows(target, chunk, panel, call.page_size, steps, count, upcoming)
 
 
 @inline
@@ -235,10 +241,13 @@ def _in_panels(query: int, count: int, column: int) -> int:
 
 
 @inline
-def _start(call: Any, softmax: _Softmax) -> None:
-    for query in range(softmax.queries):
-        softmax.peaks[query] = _NO_PEAK
+def _start(call: Any, softmax: _Softmax, head: int, first: int) -> None:
+    """Each query begins with its head's sink. One of `_NO_PEAK` decays to 0 at the first score."""
     fill_zeros(softmax.totals, softmax.queries * LANES)
+    for query in range(softmax.queries):
+        sink = broadcast(call.sinks[head * call.group + (first + query) % call.group])
+        peak = softmax.peaks[query] = lane_max(nearest_integer(sink))
+        softmax.totals[query * LANES] = lane_max(exp2(sink, peak))
     fill_zeros(softmax.sums, softmax.queries * ((call.dim + PANEL - 1) // PANEL * PANEL))
 
 

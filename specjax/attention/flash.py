@@ -20,6 +20,7 @@ from specjax.attention.dropout import query_seeds
 from specjax.attention.masks import MaskMod, document_mask
 from specjax.attention.pattern import Pattern, Settings
 from specjax.attention.sharding import head_axes, mesh_of, per_device, row_axes, vary_like
+from specjax.attention.softmax import check_sinks, sink_peaks
 from specjax.hardware import is_gpu
 
 # Each has `choose_tiles`, `forward` and `backward`, and is imported on first use.
@@ -38,6 +39,7 @@ def flash_attention(
     config: FlashAttentionConfig | None = None,
     *,
     mask: BlockMask | MaskMod | None = None,
+    sinks: Float[Array, " H"] | None = None,
     dropout_key: Array | None = None,
     implementation: str | None = None,
     mesh: Mesh | None = None,
@@ -51,6 +53,7 @@ def flash_attention(
         config: Causality, scale, dropout and tiles. The default is bidirectional.
         mask: Which pairs attend, in addition to `config.is_causal`. A mask function is made
             into a `BlockMask` on every call, so make one yourself to use it several times.
+        sinks: For each query head, an unscaled logit that joins the softmax and has no value.
         dropout_key: A random key, needed if `config.dropout` is not 0.
         implementation: "xla", "cudnn", "pallas_gpu" or "pallas_tpu"; None picks by the device
             and the input. On a CPU the Pallas kernels run in their interpreters.
@@ -63,9 +66,10 @@ def flash_attention(
     config = FlashAttentionConfig() if config is None else config
     q, k, v = _arrays("[batch, tokens, heads, head size]", q=q, k=k, v=v)
     _check_inputs(q, k, v, config, dropout_key)
+    check_sinks(sinks, q.shape[2])
     mask = _checked_mask(mask, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-    name = _choose(implementation, q, k, config, mask)
-    return _attend(q, k, v, mask, dropout_key, config, name, mesh or mesh_of(q, k, v))
+    name = _choose(implementation, q, k, config, mask, sinks)
+    return _attend(q, k, v, sinks, mask, dropout_key, config, name, mesh or mesh_of(q, k, v))
 
 
 def flex_attention_forward(
@@ -130,16 +134,23 @@ def _checked_mask(mask: BlockMask | MaskMod | None, shape: tuple[int, ...]) -> B
 
 
 def _choose(
-    forced: str | None, q: Array, k: Array, config: FlashAttentionConfig, mask: BlockMask | None
+    forced: str | None,
+    q: Array,
+    k: Array,
+    config: FlashAttentionConfig,
+    mask: BlockMask | None,
+    sinks: Array | None,
 ) -> str:
     def objection(name: str) -> str | None:
         if name == "cudnn":
-            return _cudnn_objection(q, k, config, mask)
+            return _cudnn_objection(q, k, config, mask, sinks)
         if name == "xla":
             return None
         setup = name, q.shape[-1], q.dtype
-        return backends.kernel_objection(name, q.dtype, q.shape[-1]) or trials.failure(
-            trials.FLASH, setup, functools.partial(_trial, *setup)
+        return (
+            backends.kernel_objection(name, q.dtype)
+            or backends.size_objection(q.shape[-1], backends.MAX_FLASH_HEAD_DIM)
+            or trials.failure(trials.FLASH, setup, functools.partial(_trial, *setup))
         )
 
     backends.check_name(forced, (*_MODULES, "cudnn"))
@@ -153,13 +164,13 @@ def _trial(name: str, head_dim: int, dtype: jnp.dtype, by_kernel: bool) -> list[
     documents = document_mask((jnp.arange(length) >= 1030)[None].astype(jnp.int32))
     mask = create_block_mask(documents, 1, None, length, length)
     options = {"config": config, "name": name if by_kernel else "xla", "mesh": None}
-    out, pullback = jax.vjp(lambda *qkv: _attend(*qkv, mask, None, **options), q, k, v)
+    out, pullback = jax.vjp(lambda *qkv: _attend(*qkv, None, mask, None, **options), q, k, v)
     # The gradient of a document's first query is all rounding error, so rows are compared together.
     return [out, *(gradient.ravel() for gradient in pullback(q))]
 
 
 def _cudnn_objection(
-    q: Array, k: Array, config: FlashAttentionConfig, mask: BlockMask | None
+    q: Array, k: Array, config: FlashAttentionConfig, mask: BlockMask | None, sinks: Array | None
 ) -> str | None:
     if not is_gpu() or not backends.has_cudnn_attention():
         return "it needs an NVIDIA GPU of the Ampere generation or later"
@@ -170,6 +181,8 @@ def _cudnn_objection(
         )
     if mask is not None or config.dropout or config.block_size_m or config.block_size_n:
         return "it takes no mask, dropout or block sizes"
+    if sinks is not None:
+        return "it takes no sinks"
     if config.is_causal and q.shape[1] != k.shape[1]:
         return f"its causal mask needs equal lengths, and found {q.shape[1]} and {k.shape[1]}"
     return None
@@ -184,6 +197,7 @@ def _attend(
     q: Array,
     k: Array,
     v: Array,
+    sinks: Array | None,
     mask: BlockMask | None,
     dropout_key: Any,
     config: FlashAttentionConfig,
@@ -205,12 +219,12 @@ def _attend(
     rows, head_ids = jnp.arange(batch, dtype=jnp.int32), jnp.arange(heads, dtype=jnp.int32)
     pattern = Pattern(mask, rows, head_ids, seeds, settings)
 
-    def run(q: Array, k: Array, v: Array, pattern: Pattern) -> Array:
-        q, k, v = vary_like((q, k, v), (q, k, v, pattern))
-        return _differentiable(name, q, k, v, pattern)
+    def run(q: Array, k: Array, v: Array, sinks: Array | None, pattern: Pattern) -> Array:
+        q, k, v, sinks = vary_like((q, k, v, sinks), (q, k, v, sinks, pattern))
+        return _differentiable(name, q, k, v, sinks, pattern)
 
-    specs = (spec, spec, spec, _pattern_specs(pattern, by_row, by_head))
-    return per_device(run, mesh, specs, spec)(q, k, v, pattern)
+    specs = (spec, spec, spec, P(by_head), _pattern_specs(pattern, by_row, by_head))
+    return per_device(run, mesh, specs, spec)(q, k, v, sinks, pattern)
 
 
 def _pattern_specs(pattern: Pattern, by_row: Any, by_head: Any) -> Pattern:
@@ -226,20 +240,31 @@ def _pattern_specs(pattern: Pattern, by_row: Any, by_head: Any) -> Pattern:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(name: str, q: Array, k: Array, v: Array, pattern: Pattern) -> Array:
-    return _forward(name, q, k, v, pattern)[0]
+def _differentiable(
+    name: str, q: Array, k: Array, v: Array, sinks: Array | None, pattern: Pattern
+) -> Array:
+    return _forward(name, q, k, v, sinks, pattern)[0]
 
 
-def _forward(name: str, q: Array, k: Array, v: Array, pattern: Pattern) -> tuple[Array, Any]:
+def _forward(
+    name: str, q: Array, k: Array, v: Array, sinks: Array | None, pattern: Pattern
+) -> tuple[Array, Any]:
     out, lse = vary_like(_backend(name).forward(q, k, v, pattern), q)
-    return out, (q, k, v, out, lse, pattern)
+    if sinks is not None:  # The backward kernels learn of them through `out` and `lse` alone.
+        of_keys, lse = lse, jnp.logaddexp2(lse, sink_peaks(sinks)[:, None])
+        out = (out * jnp.exp2(of_keys - lse).swapaxes(1, 2)[..., None]).astype(out.dtype)
+    return out, (q, k, v, sinks, out, lse, pattern)
 
 
 def _backward(name: str, saved: Any, d_out: Array) -> tuple[Any, ...]:
-    q, k, v, out, lse, pattern = saved
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1)
-    delta = delta.swapaxes(1, 2) * pattern.settings.scale
-    return *vary_like(_backend(name).backward(q, k, v, d_out, lse, delta, pattern), q), None
+    q, k, v, sinks, out, lse, pattern = saved
+    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1).swapaxes(1, 2)
+    d_qkv = _backend(name).backward(q, k, v, d_out, lse, delta * pattern.settings.scale, pattern)
+    d_sinks = None
+    if sinks is not None:
+        shares = jnp.exp2(sink_peaks(sinks)[:, None] - lse)
+        d_sinks = -(shares * delta).sum(axis=(0, 2)).astype(sinks.dtype)
+    return *vary_like(d_qkv, q), d_sinks, None
 
 
 _differentiable.defvjp(_forward, _backward)

@@ -15,6 +15,7 @@ from specjax.attention.pattern import pad_axis
 from specjax.attention.query_tiles import QueryTiles, tile_queries
 from specjax.attention.ragged import RaggedBatch
 from specjax.attention.sharding import head_axes, per_device
+from specjax.attention.softmax import sink_peaks
 
 
 class Plan(NamedTuple):
@@ -63,21 +64,31 @@ class KernelCache(PagedCache, ABC):
     ) -> tuple[Float[Array, "N splits Hkv rows D"], Float[Array, "N splits Hkv rows"]]:
         """Each split's output and log-sum. Those of a split with no step may be left unwritten."""
 
-    def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
-        def attend_own_heads(q: Array, batch: RaggedBatch, keys: Array, values: Array) -> Array:
+    def _attend(self, q: Array, batch: RaggedBatch, scale: float, sinks: Array | None) -> Array:
+        def attend_own_heads(
+            q: Array, batch: RaggedBatch, sinks: Array | None, keys: Array, values: Array
+        ) -> Array:
             kv_heads = keys.shape[-1] // q.shape[-1]
             group = q.shape[1] // kv_heads
             plan = self.plan(batch, kv_heads, group)
             tiles = tile_queries(batch, plan.tile_tokens)
             tiled = pad_axis(tiles.fold(q, kv_heads), 2, plan.tile_rows)
             partial = self._attend_tiles(plan, tiles, group, batch, scale, tiled, keys, values)
-            merged = _merge_splits(*partial)[:, :, : plan.tile_tokens * group]
+            if sinks is not None:
+                sinks = pad_axis(tiles.fold_heads(sink_peaks(sinks), kv_heads), 1, plan.tile_rows)
+            merged = _merge_splits(*partial, sinks)[:, :, : plan.tile_tokens * group]
             return tiles.unfold(merged.astype(q.dtype))
 
+        out = self._on_own_heads(attend_own_heads, self.pad_heads(q), batch, sinks)
+        return out[..., : self.head_dim]
+
+    def _on_own_heads(
+        self, attend: Callable[..., Array], q: Array, batch: RaggedBatch, sinks: Array | None
+    ) -> Array:
+        """Runs `attend(q, batch, sinks, keys, values)` on each device's own heads."""
         q_spec = P(None, self._heads)
-        specs = q_spec, P(), self._pool_spec, self._pool_spec
-        attend = per_device(attend_own_heads, self.mesh, specs, q_spec)
-        return attend(self.pad_heads(q), batch, *self._pools)[..., : self.head_dim]
+        specs = q_spec, P(), P(self._heads), self._pool_spec, self._pool_spec
+        return per_device(attend, self.mesh, specs, q_spec)(q, batch, sinks, *self._pools)
 
     @property
     def _heads(self) -> tuple[str, ...] | None:
@@ -135,11 +146,15 @@ def _deal(tiles: QueryTiles, span: int, splits: int) -> Work:
     return Work(*jnp.broadcast_arrays(tiles.rows[:, None], begin, full_begin, full_end, end))
 
 
-def _merge_splits(out: Array, lse: Array, written: Array) -> Array:
+def _merge_splits(out: Array, lse: Array, written: Array, sinks: Array | None) -> Array:
     written = written[:, :, None, None]
     out = jnp.where(written[..., None], out, 0)
-    if out.shape[1] == 1:
+    if out.shape[1] == 1 and sinks is None:
         return out[:, 0]
     lse = jnp.where(written, lse, jnp.finfo(lse.dtype).min)
-    weights = jnp.exp2(lse - lse.max(axis=1, keepdims=True))
-    return (out * (weights / weights.sum(axis=1, keepdims=True))[..., None]).sum(axis=1)
+    peak = lse.max(axis=1, keepdims=True)
+    weights = jnp.exp2(lse - peak)
+    total = weights.sum(axis=1, keepdims=True)
+    if sinks is not None:
+        total += jnp.exp2(sinks - peak)  # If this overflows, the shares are rightly 0.
+    return (out * (weights / total)[..., None]).sum(axis=1)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from specjax.attention.query_tiles import tile_queries, tokens_per_row
 from specjax.attention.ragged import RaggedBatch, is_visible, starts_of
-from specjax.attention.softmax import NO_PEAK, contract, softmax_finish, softmax_step
+from specjax.attention.softmax import NO_PEAK, contract, sink_peaks, softmax_finish, softmax_step
 from specjax.hardware import branches_are_free
 
 BLOCK_SLOTS = 256
@@ -30,6 +30,7 @@ def attend(
     keys: Array,
     values: Array,
     scale: float,
+    sinks: Float[Array, " Hq"] | None,
     live_blocks: int | None,
 ) -> Float[Array, "T Hq D"]:
     """`q` has the pools' type. Tokens past the bound `live_blocks` get NaN, not a wrong answer."""
@@ -71,7 +72,8 @@ def attend(
         return acc, peak, total
 
     acc = jnp.zeros(queries.shape, jnp.float32)
-    state = acc, acc[..., 0] + NO_PEAK, acc[..., 0]
+    peak = NO_PEAK if sinks is None else tiles.fold_heads(sink_peaks(sinks), kv_heads)
+    state = acc, acc[..., 0] + peak, acc[..., 0] + float(sinks is not None)
     if branches_are_free():
         state = lax.fori_loop(0, -(-ends.max() // per_round), run_round, state)
         return tiles.unfold(softmax_finish(*state)[0])

@@ -42,6 +42,10 @@ class QueryTiles:
         tiled = q[self.tokens].reshape(count, size, kv_heads, -1, q.shape[-1])
         return tiled.swapaxes(1, 2).reshape(count, kv_heads, -1, q.shape[-1])
 
+    def fold_heads(self, x: Float[Array, " Hq"], kv_heads: int) -> Float[Array, "Hkv size*G"]:
+        """`fold` for one number per query head, which is the same in every tile."""
+        return jnp.tile(x.reshape(kv_heads, -1), self.tokens.shape[1])
+
     def unfold(self, out: Float[Array, "N Hkv size*G D"]) -> Float[Array, "T Hq D"]:
         """The inverse of `fold`, with zeros for padding."""
         count, kv_heads, _, dim = out.shape

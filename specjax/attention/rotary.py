@@ -14,20 +14,26 @@ Heads = Float[Array, "*tokens heads dim"]
 
 
 class Angles(NamedTuple):
-    """The rotation at each token's position. All layers share it."""
+    """The rotation at each token's position. It turns a head's first `2 * half` channels."""
 
     cos: Float[Array, "*tokens half"]
     sin: Float[Array, "*tokens half"]
 
     def rotate(self, x: Heads) -> Heads:
         by_head = Angles(self.cos[..., None, :], self.sin[..., None, :])
-        return jnp.concatenate(by_head.rotate_halves(*jnp.split(x, 2, axis=-1)), axis=-1)
+        pieces = lax.split(x, self.piece_sizes(x.shape[-1]), x.ndim - 1)
+        return jnp.concatenate(by_head.rotate_pieces(*pieces), axis=-1)
 
-    def rotate_halves(self, first: Array, second: Array) -> list[Array]:
+    def piece_sizes(self, dim: int) -> tuple[int, ...]:
+        """The two runs of a head's channels that turn together, and then the rest, if any."""
+        half = self.cos.shape[-1]
+        return (half, half) if 2 * half == dim else (half, half, dim - 2 * half)
+
+    def rotate_pieces(self, first: Array, second: Array, *rest: Array) -> list[Array]:
         """Elementwise, so that it runs in XLA and in a kernel."""
         a, b = first.astype(jnp.float32), second.astype(jnp.float32)
         rotated = a * self.cos - b * self.sin, b * self.cos + a * self.sin
-        return [half.astype(first.dtype) for half in rotated]
+        return [*(half.astype(first.dtype) for half in rotated), *rest]
 
 
 @register_dataclass
@@ -39,13 +45,15 @@ class Rotation:
     norm_scale: Float[Array, " dim"] | None
     eps: float = field(metadata={"static": True})
     norm_after_rope: bool = field(metadata={"static": True})
+    norm_offset: float | None = field(default=None, metadata={"static": True})
 
     def __call__(self, x: Heads) -> Heads:
         if self.norm_scale is None:
             return self.angles.rotate(x)
+        norm = Norm(self.norm_scale, self.eps, self.norm_offset)
         if self.norm_after_rope:
-            return rms_norm(self.angles.rotate(x), Norm(self.norm_scale, self.eps))
-        return self.angles.rotate(rms_norm(x, Norm(self.norm_scale, self.eps)))
+            return rms_norm(self.angles.rotate(x), norm)
+        return self.angles.rotate(rms_norm(x, norm))
 
 
 @register_dataclass
@@ -59,6 +67,12 @@ class Projection:
     rotate_key: Rotation
     kv_heads: int = field(metadata={"static": True})
     """Of one run."""
+
+    @property
+    def query_heads(self) -> int:
+        """Of all runs."""
+        runs, heads = self.joined.shape[-3:-1]
+        return runs * (heads - 2 * self.kv_heads)
 
     def heads(self) -> tuple[Heads, Heads, Heads]:
         """Q, K and V, ready to attend and to be cached."""

@@ -18,6 +18,19 @@ def across(column: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(column, like.shape, tuple(range(column.ndim)))
 
 
+def check_sinks(sinks: Array | None, heads: int) -> None:
+    """Raises ValueError unless `sinks` is None or has one logit for each query head."""
+    shape = getattr(sinks, "shape", None)
+    if sinks is not None and (shape != (heads,) or not jnp.issubdtype(sinks.dtype, jnp.floating)):
+        found = f"a {type(sinks).__name__}" if shape is None else f"{sinks.dtype} of shape {shape}"
+        raise ValueError(f"sinks is {found}; it must be an array of {heads} floats, one per head.")
+
+
+def sink_peaks(sinks: Array) -> Array:
+    """Sinks in base 2. Each is the peak and the log-sum of a row that has seen nothing else."""
+    return jnp.maximum(sinks.astype(jnp.float32) * LOG2_E, NO_PEAK)
+
+
 def softmax_step(
     scores: Array, peak: Array, total: Array, scale: float
 ) -> tuple[Array, Array, Array, Array]:

@@ -122,7 +122,7 @@ def test_new_pools_take_no_memory_until_used():
     assert resident_bytes() - before < caches[0].keys.nbytes // 4
 
 
-@pytest.mark.parametrize(("dtype", "head_dim"), [("float16", 64), ("float32", 288)])
+@pytest.mark.parametrize(("dtype", "head_dim"), [("float16", 64), ("float32", 544)])
 def test_what_the_kernel_cannot_take_goes_to_xla_or_is_refused(dtype, head_dim):
     create = partial(PagedCache.create, 2, 8, 1, head_dim, dtype)
     assert jax.eval_shape(create).implementation == "xla"

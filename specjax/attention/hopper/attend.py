@@ -28,17 +28,22 @@ class Buffers(NamedTuple):
 
     @staticmethod
     def of(
-        groups: int, block_n: int, dim: int, dtype: jnp.dtype, extras: dict[str, Any]
+        groups: int,
+        block_n: int,
+        dim: int,
+        value_dim: int,
+        dtype: jnp.dtype,
+        extras: dict[str, Any],
     ) -> "Buffers":
         """The scratch types. `extras` are further buffers that are filled along with the keys."""
         q = parts.operand_buffer((groups, ROWS, dim), dtype)
-        block = parts.operand_buffer((block_n, dim), dtype)
-        stages = parts.count_stages([q], [block, block, *extras.values()])
+        k, v = (parts.operand_buffer((block_n, width), dtype) for width in (dim, value_dim))
+        stages = parts.count_stages([q], [k, v, *extras.values()])
         return Buffers(
             q=q,
             q_ready=plgpu.Barrier(num_barriers=groups),
-            keys=Ring.of({"k": block, **extras}, stages, groups),
-            values=Ring.of({"v": block}, stages, groups),
+            keys=Ring.of({"k": k, **extras}, stages, groups),
+            values=Ring.of({"v": v}, stages, groups),
             turn=plgpu.Barrier(num_arrivals=groups),
         )
 
@@ -97,7 +102,8 @@ class Buffers(NamedTuple):
             return acc, peak, total
 
         parts.fetch(self.q_ready.at[group], (q, self.q.at[group]))
-        carry = parts.full(q.shape, 0), parts.full((ROWS,), NO_PEAK), parts.full((ROWS,), 0)
+        acc = parts.full((ROWS, self.values.buffers["v"].shape[-1]), 0)
+        carry = acc, parts.full((ROWS,), NO_PEAK), parts.full((ROWS,), 0)
         pl.when(group == 1)(take_turns)
         begin = jnp.int32(0)
         for end, mask in phases:

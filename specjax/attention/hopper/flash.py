@@ -87,7 +87,7 @@ def forward(q: Array, k: Array, v: Array, pattern: Pattern) -> tuple[Array, Arra
             jax.ShapeDtypeStruct(q.shape, q.dtype),
             jax.ShapeDtypeStruct((batch, heads, length), jnp.float32),
         ),
-        [Buffers.of(groups, block_n, dim, q.dtype, column_buffers(tables, block_n))],
+        [Buffers.of(groups, block_n, dim, dim, q.dtype, column_buffers(tables, block_n))],
         {"batch": batch, "head": heads, "tile": length // block_m},
         groups,
     )(schedule, tables, q, k, v)

@@ -6,6 +6,7 @@ store, which keeps a block's moves in order.
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -18,12 +19,18 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.attention.cache import storable
 from specjax.attention.hopper.parts import Ref, launch
 from specjax.attention.rotary import Angles, Projection, Rotation
-from specjax.attention.softmax import NO_PEAK
+from specjax.attention.softmax import NO_PEAK, sink_peaks
 from specjax.linear.dense import Norm, apply_norm
 
 _WARP = 32
 # A kernel's parameters take at most 4 KiB, and each pool is among its inputs and its outputs.
 _MOST_POOLS = 192
+
+
+def can_store(qkv: Projection) -> bool:
+    """Whether `store_projection` has a layout for each piece of a head."""
+    dim, rotations = qkv.joined.shape[-1], (qkv.rotate_query, qkv.rotate_key)
+    return not any(size % _WARP for x in rotations for size in x.angles.piece_sizes(dim))
 
 
 def store_projection(
@@ -39,7 +46,7 @@ def store_projection(
     The rows of a tile that no token has are left unwritten.
     """
     tokens, _, heads, dim = qkv.joined.shape
-    kv_heads, half = qkv.kv_heads, dim // 2
+    kv_heads = qkv.kv_heads
     group = heads // kv_heads - 2
     pools = [jax.new_ref(pool) for pool in (keys, values)]
 
@@ -47,20 +54,21 @@ def store_projection(
         token, head = lax.axis_index("token"), lax.axis_index("head")
         page, offset, tile, place = (places[token, column] for column in range(4))
 
-        def load(head: Array) -> list[Array]:
-            return _load_halves(refs.joined.at[token, 0, head])
+        own_heads = refs.joined.at[token, 0]
 
         def store_query() -> None:
             kv_head, row = lax.div(head, group), place * group + lax.rem(head, group)
-            for start, part in zip((0, half), _rotate(load(head), refs.rotate_query, token)):
-                tiled[tile, kv_head, row, pl.ds(start, half)] = part
+            query = _rotate(own_heads.at[head], refs.rotate_query, token)
+            for span, part in zip(_spans(refs.rotate_query, dim), query):
+                tiled[tile, kv_head, row, span] = part
 
         def store_key_and_value() -> None:
             first = (head - kv_heads * group) * dim
-            key = _rotate(load(head), refs.rotate_key, token)
-            for start, *pair in zip((0, half), key, load(head + kv_heads)):
+            key = _rotate(own_heads.at[head], refs.rotate_key, token)
+            value = _load_pieces(own_heads.at[head + kv_heads], refs.rotate_key)
+            for span, *pair in zip(_spans(refs.rotate_key, dim), key, value):
                 for pool, part in zip(pools, storable(*pair)):
-                    pool[page, offset, pl.ds(first + start, half)] = part
+                    pool[page, offset, pl.ds(first + span.start, span.size)] = part
 
         pl.when((page >= 0) & (head < kv_heads * group))(store_query)
         pl.when((page >= 0) & (head >= kv_heads * group))(store_key_and_value)
@@ -74,6 +82,7 @@ def merge_splits(
     parts: Float[Array, "N splits Hkv rows D"],
     log_sums: Float[Array, "N splits Hkv rows"],
     written: Bool[Array, "N splits"],
+    sinks: Float[Array, " Hq"] | None,
     places: Int[Array, "T 4"],
     group: int,
     dtype: jnp.dtype,
@@ -81,12 +90,14 @@ def merge_splits(
     """Each token's attention, from the parts that its tile's splits found. Padding gets zeros."""
     _, splits, kv_heads, _, dim = parts.shape
 
-    def body(places: Ref, parts: Ref, log_sums: Ref, written: Ref, out: Ref) -> None:
+    def body(places: Ref, parts: Ref, log_sums: Ref, written: Ref, sinks: Ref, out: Ref) -> None:
         token, head = lax.axis_index("token"), lax.axis_index("head")
         page, _, tile, place = (places[token, column] for column in range(4))
         at = lax.div(head, group), place * group + lax.rem(head, group)
         live = [(page >= 0) & (written[tile, split] != 0) for split in range(splits)]
         peaks = [jnp.where(live[s], log_sums[tile, s, *at], NO_PEAK) for s in range(splits)]
+        if sinks is not None:  # One more part, which has a weight and no value.
+            peaks.append(sink_peaks(sinks[head]))
         top = reduce(jnp.maximum, peaks)
         weights = [jnp.exp2(peak - top) for peak in peaks]
         loaded = [_load(parts.at[tile, s, *at]) for s in range(splits)]
@@ -98,7 +109,7 @@ def merge_splits(
 
     grid = {"token": len(places), "head": kv_heads * group}
     kernel = launch(body, jax.ShapeDtypeStruct((*grid.values(), dim), dtype), [], grid, groups=0)
-    return kernel(places, parts, log_sums, written.astype(jnp.int32))
+    return kernel(places, parts, log_sums, written.astype(jnp.int32), sinks)
 
 
 def move_slots(
@@ -131,24 +142,29 @@ def move_slots(
     return list(map(jax.freeze, refs))
 
 
-def _rotate(halves: list[Array], refs: Rotation, token: Array) -> list[Array]:
-    """`Rotation.__call__` on the two halves of one head."""
-    rotate = Angles(*(_load(table.at[token]) for table in refs.angles)).rotate_halves
+def _rotate(head: Ref, refs: Rotation, token: Array) -> list[Array]:
+    """`Rotation.__call__` on one head, which it gives in pieces."""
+    pieces = _load_pieces(head, refs)
+    rotate = Angles(*(_load(table.at[token]) for table in refs.angles)).rotate_pieces
     if refs.norm_scale is None:
-        return rotate(*halves)
-    scales = _load_halves(refs.norm_scale)
+        return rotate(*pieces)
+    norms = [Norm(x, refs.eps, refs.norm_offset) for x in _load_pieces(refs.norm_scale, refs)]
 
-    def normalize(*halves: Array) -> list[Array]:
-        first, second = (half.astype(jnp.float32) for half in halves)
-        mean_square = jnp.sum(first * first + second * second) / (2 * len(first))
-        return [apply_norm(x, mean_square, Norm(s, refs.eps)) for x, s in zip(halves, scales)]
+    def normalize(*pieces: Array) -> list[Array]:
+        first, second, *rest = (x * x for x in (piece.astype(jnp.float32) for piece in pieces))
+        mean_square = reduce(jnp.add, map(jnp.sum, (first + second, *rest))) / head.shape[0]
+        return [apply_norm(x, mean_square, norm) for x, norm in zip(pieces, norms)]
 
-    return normalize(*rotate(*halves)) if refs.norm_after_rope else rotate(*normalize(*halves))
+    return normalize(*rotate(*pieces)) if refs.norm_after_rope else rotate(*normalize(*pieces))
 
 
-def _load_halves(vector: Ref) -> list[Array]:
-    half = vector.shape[0] // 2
-    return [_load(vector.at[pl.ds(start, half)]) for start in (0, half)]
+def _spans(rotation: Rotation, dim: int) -> list[Any]:
+    sizes = rotation.angles.piece_sizes(dim)
+    return list(map(pl.ds, accumulate(sizes, initial=0), sizes))
+
+
+def _load_pieces(vector: Ref, rotation: Rotation) -> list[Array]:
+    return [_load(vector.at[span]) for span in _spans(rotation, vector.shape[0])]
 
 
 def _load(vector: Ref) -> Array:

@@ -14,7 +14,7 @@ from specjax.attention.cache import storable
 from specjax.attention.kernel_cache import KernelCache, Plan
 from specjax.attention.query_tiles import tokens_per_row
 from specjax.attention.ragged import MAX_TREE_SLOTS, RaggedBatch
-from specjax.attention.sharding import heads_per_device, per_device
+from specjax.attention.sharding import heads_per_device
 from specjax.attention.tpu import long_rows, paged_kernel, parts, updates
 from specjax.hardware import round_up
 
@@ -93,19 +93,21 @@ class TpuCache(KernelCache):
     def run_kernel(self, *arguments: Any) -> tuple[Array, Array]:
         return paged_kernel.attend(*arguments)
 
-    def _attend(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
-        def attend_own_heads(q: Array, batch: RaggedBatch, keys: Array, values: Array) -> Array:
+    def _attend(self, q: Array, batch: RaggedBatch, scale: float, sinks: Array | None) -> Array:
+        def attend_own_heads(
+            q: Array, batch: RaggedBatch, sinks: Array | None, keys: Array, values: Array
+        ) -> Array:
             kv_heads = self.kv_heads * keys.shape[-1] // self.keys.shape[-1]
             own = replace(self, keys=keys, values=values, kv_heads=kv_heads, mesh=None)
-            return own._attend_on_device(q, batch, scale)
+            return own._attend_on_device(q, batch, scale, sinks)
 
-        q_spec = P(None, self._heads)
-        specs = q_spec, P(), self._pool_spec, self._pool_spec
-        return per_device(attend_own_heads, self.mesh, specs, q_spec)(q, batch, *self._pools)
+        return self._on_own_heads(attend_own_heads, q, batch, sinks)
 
-    def _attend_on_device(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+    def _attend_on_device(
+        self, q: Array, batch: RaggedBatch, scale: float, sinks: Array | None
+    ) -> Array:
         narrow, wide = (
-            partial(KernelCache._attend, cache, scale=scale)
+            partial(KernelCache._attend, cache, scale=scale, sinks=sinks)
             for cache in (_NarrowTiles(**vars(self)), self)
         )
         if len(batch.page_table) > 1 and _holds_prompts(batch):
@@ -126,12 +128,14 @@ class _PairedHeads(TpuCache):
 
     head_multiple = parts.LANES // 2
 
-    def _attend_on_device(self, q: Array, batch: RaggedBatch, scale: float) -> Array:
+    def _attend_on_device(
+        self, q: Array, batch: RaggedBatch, scale: float, sinks: Array | None
+    ) -> Array:
         pairs = replace(TpuCache(**vars(self)), kv_heads=self.kv_heads // 2, head_dim=parts.LANES)
         is_second = (jnp.arange(q.shape[1]) // (q.shape[1] // self.kv_heads) % 2 == 1)[:, None]
         q = self.pad_heads(q)
         q = jnp.concatenate([jnp.where(is_second, 0, q), jnp.where(is_second, q, 0)], axis=-1)
-        first, second = jnp.split(pairs._attend_on_device(q, batch, scale), 2, axis=-1)
+        first, second = jnp.split(pairs._attend_on_device(q, batch, scale, sinks), 2, axis=-1)
         return jnp.where(is_second, second, first)[..., : self.head_dim]
 
 
