@@ -30,6 +30,7 @@ class FlashCase:
     head_dim: int = 64
     config: FlashAttentionConfig = field(default_factory=FlashAttentionConfig)
     mask_mod: object = None
+    sinks: object = None
 
     def __post_init__(self):
         rng = np.random.default_rng(0)
@@ -42,21 +43,22 @@ class FlashCase:
 
     def attention(self, implementation, **options):
         options |= {"mask": self.mask_mod, "implementation": implementation}
-        return lambda q, k, v: flash_attention(
-            q, k, v, self.config, dropout_key=jax.random.key(7), **options
+        return lambda q, k, v, sinks=None: flash_attention(
+            q, k, v, self.config, sinks=sinks, dropout_key=jax.random.key(7), **options
         )
 
     def with_gradients(self, attention):
-        """The output and the gradients of q, k and v."""
+        """The output and the gradients of q, k, v and any sinks."""
 
-        def run(q, k, v, d_out):
-            out, pullback = jax.vjp(attention, q, k, v)
+        def run(d_out, *inputs):
+            out, pullback = jax.vjp(attention, *inputs)
             return out, *pullback(d_out.astype(out.dtype))
 
-        return jax.jit(run)(self.q, self.k, self.v, self.d_out)
+        sinks = () if self.sinks is None else (self.sinks,)
+        return jax.jit(run)(self.d_out, self.q, self.k, self.v, *sinks)
 
     @jax.default_matmul_precision("highest")
-    def dense(self, q, k, v):
+    def dense(self, q, k, v, sinks=None):
         q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
         k, v = (jnp.repeat(x, self.heads // self.kv_heads, axis=2) for x in (k, v))
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * (self.config.scale or self.head_dim**-0.5)
@@ -64,7 +66,10 @@ class FlashCase:
         mask = key <= query + (self.kv_len - self.q_len if self.config.is_causal else self.kv_len)
         if self.mask_mod:
             mask &= self.mask_mod(b, h, query, key)
-        probs = jax.nn.softmax(jnp.where(mask, scores, -1e30)) * mask
+        scores = jnp.where(mask, scores, -1e30)
+        if sinks is not None:
+            scores = jnp.concatenate([scores, sinks.astype(jnp.float32)[h[..., :1]]], axis=-1)
+        probs = jax.nn.softmax(scores)[..., : self.kv_len] * mask
         if self.config.dropout:
             seeds = query_seeds(jax.random.key(7), *scores.shape[:3])
             probs *= dropout_factor(seeds[..., None], key, self.config.dropout)
@@ -72,7 +77,7 @@ class FlashCase:
 
     def check(self, attention):
         results = self.with_gradients(attention)
-        names = ("out", "dq", "dk", "dv")
+        names = ("out", "dq", "dk", "dv", "d_sinks")
         for name, result, expected in zip(names, results, self.with_gradients(self.dense)):
             assert result.dtype == self.dtype
             result, expected = (np.asarray(x, np.float32) for x in (result, expected))

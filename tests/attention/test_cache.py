@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from specjax.attention import PagedCache, RaggedBatch
 from specjax.attention.rotary import Angles, Projection, Rotation
-from tests.attention.paged_cases import PagedCase
+from tests.attention.paged_cases import PagedCase, check_stale_entries, draw_sinks
 
 CASES = {
     "trees, an empty row, a chunk and a plain step": {
@@ -20,6 +20,13 @@ CASES = {
     "one long row, split": {"rows": ((1100, 1, 5),), "head_dim": 128, "kv_heads": 1},
     "a window past whole pages": {"rows": ((900, 1, 9), (0, 30, 0)), "window": 200, "q_heads": 6},
     "a window inside the largest tree": {"rows": ((30, 0, 128),), "window": 3, "head_dim": 8},
+    "sinks over splits, and a scale": {"rows": ((300, 1, 5),), "has_sinks": True, "scale": 0.4},
+    "heads of 512": {
+        "rows": ((200, 1, 9), (0, 11, 0)),
+        "q_heads": 8,
+        "kv_heads": 1,
+        "head_dim": 512,
+    },
 }
 
 
@@ -29,13 +36,24 @@ def test_attention_matches_dense(implementation, name):
     case.check(case.run(implementation))
 
 
+def test_stale_entries_behind_a_window_change_nothing(implementation):
+    check_stale_entries(implementation)
+
+
+@pytest.mark.parametrize("sinks", [np.zeros(2), np.zeros(4, int), [0.0] * 4])
+def test_sinks_need_a_float_for_each_query_head(sinks):
+    case = PagedCase(((0, 1, 0),))
+    with pytest.raises(ValueError, match=r"sinks is .* 4 floats"):
+        jax.eval_shape(lambda q: case.cache("xla").attend(q, case.batch(), sinks=sinks), case.q)
+
+
 @pytest.fixture
 def static_loops(monkeypatch):
     monkeypatch.setattr("specjax.hardware.BRANCHING_HARDWARE", ())
 
 
 def with_bound(case, blocks):
-    return jax.jit(lambda q: replace(case.cache("xla"), live_blocks=blocks).attend(q, case.batch()))
+    return jax.jit(lambda q: case.attend(replace(case.cache("xla"), live_blocks=blocks), q))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -96,37 +114,64 @@ def test_nan_reaches_just_the_tokens_that_see_it(implementation, poisoned):
 def test_heads_go_over_the_model_axis_inside_a_shard_map_over_data(
     implementation, mesh_axis, kv_heads
 ):
-    case = PagedCase(((70, 1, 4),), "bfloat16", kv_heads=kv_heads)
+    case = PagedCase(((70, 1, 4),), "bfloat16", kv_heads=kv_heads, has_sinks=True)
     mesh = jax.make_mesh((mesh_axis,) * 2, ("data", "model"), (AxisType.Auto,) * 2)
 
     @jax.shard_map(
         mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"}, check_vma=False
     )
     def replica(q):
-        return case.cache(implementation, mesh).attend(q, case.batch())
+        return case.attend(case.cache(implementation, mesh), q)
 
     for out in np.split(jax.jit(replica)(np.concatenate([case.q] * mesh_axis)), mesh_axis):
         case.check(out)
 
 
+@pytest.mark.parametrize("after_rope", [False, True])
+def test_partial_rope_and_an_offset_norm_over_the_whole_head(after_rope):
+    rng = np.random.default_rng(0)
+    x, turns, scale = (np.float32(rng.normal(size=shape)) for shape in ((5, 2, 16), (5, 3), 16))
+
+    def rope(x):
+        turned = (x[..., :3] + 1j * x[..., 3:6]) * np.exp(1j * turns[:, None])
+        return np.concatenate([turned.real, turned.imag, x[..., 6:]], axis=-1)
+
+    def norm(x):
+        return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * (1 + scale)
+
+    rotation = Rotation(Angles(np.cos(turns), np.sin(turns)), scale, 1e-6, after_rope, 1.0)
+    expected = norm(rope(x)) if after_rope else rope(norm(x))
+    np.testing.assert_allclose(rotation(jnp.asarray(x)), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
-    ("heads", "head_dim", "norm"),
-    [((6, 3), 64, None), ((4, 1), 128, "before"), ((2, 1), 192, "after")],
+    ("heads", "head_dim", "half", "norm", "offset", "has_sinks"),
+    [
+        ((6, 3), 64, 32, None, None, True),
+        ((4, 1), 128, 64, "before", None, False),
+        ((2, 1), 192, 96, "after", None, False),
+        ((2, 1), 256, 32, "before", 1.0, True),
+        ((2, 1), 64, 8, "after", 1.0, True),  # Too small a piece for Hopper's fused kernel.
+    ],
 )
-def test_a_layer_in_one_call_matches_its_parts(implementation, heads, head_dim, norm):
+def test_a_layer_in_one_call_matches_its_parts(
+    implementation, heads, head_dim, half, norm, offset, has_sinks
+):
     case = PagedCase(((130, 1, 2), (0, 0, 0), (63, 2, 0)), "bfloat16", *heads, head_dim, padding=1)
     rng = np.random.default_rng(1)
     joined = rng.normal(size=(case.size, 1, heads[0] + 2 * heads[1], head_dim)).astype(jnp.bfloat16)
     joined[4, 0, -1, 7] = np.inf  # In a value, which only this token sees.
-    turns = rng.uniform(0, 6, (case.size, head_dim // 2)).astype(np.float32)
-    scales = rng.uniform(0.5, 1.5, (2, head_dim)).astype(jnp.bfloat16) if norm else (None, None)
+    turns = rng.uniform(0, 6, (case.size, half)).astype(np.float32)
+    factors = rng.uniform(0.5, 1.5, (2, head_dim))
+    scales = (factors - (offset or 0)).astype(jnp.bfloat16) if norm else (None, None)
+    options = (0.03, draw_sinks(heads[0], "bfloat16")) if has_sinks else ()
     angles = Angles(np.cos(turns), np.sin(turns))
     qkv = Projection(
-        joined, *(Rotation(angles, x, 1e-6, norm == "after") for x in scales), heads[1]
+        joined, *(Rotation(angles, x, 1e-6, norm == "after", offset) for x in scales), heads[1]
     )
 
     def run(implementation, qkv):
-        out, cache = case.cache(implementation).write_and_attend(case.batch(), qkv)
+        out, cache = case.cache(implementation).write_and_attend(case.batch(), qkv, *options)
         pools = [pool.view(cache.dtype) for pool in (cache.keys, cache.values)]
         return out, *(x.reshape(*x.shape[:2], heads[1], -1)[..., :head_dim] for x in pools)
 

@@ -51,6 +51,7 @@ def test_a_bad_setting_is_named(setting):
         ((X, X, X), {"implementation": "triton"}, "'triton'.*'xla'"),
         ((X, X, X), {"implementation": "cudnn"}, "NVIDIA"),
         ((X.astype(np.float16),) * 3, {"implementation": "pallas_tpu"}, "found float16"),
+        ((X, X, X), {"sinks": np.zeros(3)}, r"shape \(3,\).* 4 floats"),
         ((np.tile(HALF, 8),) * 3, {"implementation": "pallas_tpu"}, "up to 256, and found 512"),
         (
             (X, X, X, FlashAttentionConfig(100)),
@@ -112,6 +113,7 @@ def test_other_gpus_use_cudnn_for_what_it_can_take(monkeypatch):
         jax.eval_shape(lambda x: flash_attention(x[:, :4], x, x, causal), HALF)
         jax.eval_shape(lambda x: flash_attention(x, x, x, mask=causal_mask), HALF)
         jax.eval_shape(lambda x: flash_attention(x, x, x, causal), X)
+        jax.eval_shape(lambda x: flash_attention(x, x, x, sinks=np.zeros(x.shape[2])), HALF)
     assert calls == [{"implementation": "cudnn", "scale": 0.5, "is_causal": True}]
 
 

@@ -22,6 +22,7 @@ from specjax.attention import (
 )
 from specjax.attention.backends import KERNEL_DTYPES
 from tests.attention.flash_cases import FlashCase
+from tests.attention.paged_cases import draw_sinks
 
 # The smallest tiles that every back end takes, so that short inputs span several.
 Tiled = functools.partial(FlashAttentionConfig, 128, 128)
@@ -47,6 +48,13 @@ def test_widest_heads_and_a_mask_that_looks_up_each_heads_pairs(implementation):
     dtype = KERNEL_DTYPES.get(implementation, ["float32"])[-1]
     config = FlashAttentionConfig(scale=0.1)
     case = FlashCase(40, 70, dtype, head_dim=256, config=config, mask_mod=mask)
+    case.check(case.attention(implementation))
+
+
+def test_sinks_beside_queries_that_see_nothing(implementation):
+    dtype = KERNEL_DTYPES.get(implementation, ["float32"])[0]
+    config = FlashAttentionConfig.causal(0.2)
+    case = FlashCase(50, 40, dtype, heads=3, config=config, sinks=draw_sinks(3, dtype))
     case.check(case.attention(implementation))
 
 
@@ -115,18 +123,17 @@ def test_vmap_over_inputs_and_masks(implementation):
 
 def test_inside_a_callers_shard_map(implementation, mesh_axis):
     case = FlashCase(40, 40, "bfloat16", batch=2, heads=1, config=CAUSAL)
+    case.sinks = np.full(1, 2, jnp.bfloat16)
     mesh = jax.make_mesh((mesh_axis,), ("data",), (AxisType.Auto,))
-    case.check(
-        jax.shard_map(
-            case.attention(implementation), mesh=mesh, in_specs=P("data"), out_specs=P("data")
-        )
-    )
+    specs = {"in_specs": (*[P("data")] * 3, P()), "out_specs": P("data")}
+    case.check(jax.shard_map(case.attention(implementation), mesh=mesh, **specs))
 
 
-def test_a_mesh_keeps_each_rows_and_heads_mask_and_dropout(implementation, mesh_axis):
+def test_a_mesh_keeps_each_rows_and_heads_mask_sink_and_dropout(implementation, mesh_axis):
     mask = lambda b, h, q, kv: kv <= q + 5 * b + 11 * h  # noqa: E731
     config = FlashAttentionConfig(dropout=0.2)
     case = FlashCase(40, 40, "bfloat16", 2, kv_heads=2, config=config, mask_mod=mask)
+    case.sinks = np.array([1, 4], jnp.bfloat16)
     mesh = jax.make_mesh((mesh_axis,) * 2, ("data", "model"), (AxisType.Auto,) * 2)
     with jax.set_mesh(mesh):
         out, *_ = case.check(case.attention(implementation, mesh=mesh))
@@ -134,13 +141,14 @@ def test_a_mesh_keeps_each_rows_and_heads_mask_and_dropout(implementation, mesh_
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_the_mesh_is_found_from_the_inputs(axis_type):
+@pytest.mark.parametrize("sinks", [None, np.float32([1, 4])], ids=["plain", "sinks"])
+def test_the_mesh_is_found_from_the_inputs(axis_type, sinks):
     case = FlashCase(20, 20, batch=2, kv_heads=2, config=CAUSAL)
     mesh = jax.make_mesh((2, 2), ("fsdp", "tp"), (axis_type,) * 2)
     q, k, v = jax.device_put((case.q, case.k, case.v), NamedSharding(mesh, P("fsdp")))
-    out = case.attention(None)(q, k, v)
+    out = case.attention(None)(q, k, v, sinks)
     assert out.addressable_shards[0].data.shape == (1, 20, 1, 64)
-    np.testing.assert_allclose(out, jax.jit(case.dense)(case.q, case.k, case.v), atol=1e-5)
+    np.testing.assert_allclose(out, jax.jit(case.dense)(case.q, case.k, case.v, sinks), atol=1e-5)
 
 
 def test_dropout_drops_its_share_independently_for_each_pair():

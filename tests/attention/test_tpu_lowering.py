@@ -5,7 +5,7 @@ import pytest
 
 from specjax.attention import FlashAttentionConfig
 from tests.attention.flash_cases import tracing_for, training_step
-from tests.attention.paged_cases import cache_step
+from tests.attention.paged_cases import cache_step, layer_step
 from tests.tpu.jaxprs import kernels
 
 VMEM_BYTES = {"TPU v4": 16 * 2**20, "TPU v5 lite": 128 * 2**20}
@@ -46,6 +46,8 @@ def test_shipped_tilings_lower_within_vmem(chip, head_dim, dtype, config):
         (2, 1024, 64, 32),
         (2, 1024, 256, 16, "float32"),
         (1, 512, 128, 1),
+        (1, 512, 512, 1),
+        (2, 1024, 512, 4),
     ],
 )
 def test_the_paged_kernels_lower_and_leave_room_for_scores(shape):
@@ -54,3 +56,8 @@ def test_the_paged_kernels_lower_and_leave_room_for_scores(shape):
         assert count_kernels(step, arguments) == (3 if shape[:2] == (2, 1024) else 2)
         declared = declared_bytes(step, arguments)
     assert 0 < declared < VMEM_BYTES["TPU v4"] - 3 * 2**20
+
+
+def test_a_layer_with_sinks_lowers():
+    with tracing_for("TPU v4"):
+        assert count_kernels(*layer_step(8, 64, 64, 8, 64, 32)) == 2

@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from specjax.attention import PagedCache, RaggedBatch
-from tests.attention.paged_cases import PagedCase
+from tests.attention.paged_cases import PagedCase, check_stale_entries
 
 TABLE = np.array([[2, 0, 1]])
 STATM = Path("/proc/self/statm")
@@ -38,6 +38,17 @@ def test_matches_dense_attention(dtype, rows, heads, head_dim, page_size, window
     case.check(case.run("cpu"))
 
 
+@each_dtype
+@pytest.mark.parametrize("head_dim", [300, 512])
+def test_sinks_and_heads_of_several_chunks(dtype, head_dim):
+    case = PagedCase(((140, 2, 9), (0, 50, 0)), dtype, 10, 2, head_dim, scale=0.05, has_sinks=True)
+    case.check(case.run("cpu"))
+
+
+def test_stale_entries_behind_a_window_change_nothing():
+    check_stale_entries("cpu")
+
+
 def random_heads(dtype, tokens, spread=1.0):
     """Q, K and V with 2 heads of size 32."""
     values = np.random.default_rng(0).normal(size=(3, tokens, 2, 32)) * spread
@@ -54,7 +65,8 @@ def written(dtype, k, v):
 
 
 @each_dtype
-def test_a_tree_node_gets_the_bits_of_plain_decoding(dtype):
+@pytest.mark.parametrize("sinks", [None, np.array([35.3, 50.7])], ids=["plain", "sinks"])
+def test_a_tree_node_gets_the_bits_of_plain_decoding(dtype, sinks):
     # The spread makes the peak rise often. The path's nodes lie among the others' NaN.
     prefix, path = 100, np.array([0, 3, 4, 27, 28, 50])
     q, k, v = random_heads(dtype, prefix + 60, spread=4.0)
@@ -67,10 +79,10 @@ def test_a_tree_node_gets_the_bits_of_plain_decoding(dtype):
     def in_tree_and_alone(q, k, v):
         cache = written(dtype, k, v)
         tree = one_row(prefix, 60).with_tree(np.array([prefix]), np.zeros(60, int), sees)
-        in_tree = cache.attend(q[prefix:], tree)[path]
+        in_tree = cache.attend(q[prefix:], tree, sinks=sinks)[path]
         cache = cache.move(TABLE, prefix + path[None], prefix + np.arange(len(path))[None])
         alone = [
-            cache.attend(q[prefix + node][None], one_row(prefix + depth, 1))
+            cache.attend(q[prefix + node][None], one_row(prefix + depth, 1), sinks=sinks)
             for depth, node in enumerate(path)
         ]
         return in_tree, jnp.concatenate(alone)

@@ -10,7 +10,7 @@ from specjax.attention import FlashAttentionConfig, flash
 from specjax.attention.cache_trial import exercise
 from specjax.linear import grouped_tiles
 from tests.attention.flash_cases import training_step
-from tests.attention.paged_cases import cache_step
+from tests.attention.paged_cases import cache_step, layer_step
 from tests.gpus.harness import compile_for_h100, slow
 
 BFLOAT16 = jnp.dtype("bfloat16")
@@ -64,6 +64,21 @@ def test_the_cache_is_read_in_place_without_spills(rows, tokens, head_dim, gpus)
     assert "all-gather" not in report.hlo
 
 
+def layer(mesh, *args):
+    return *layer_step(*args), 0
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 16, 32, 4, 512, 256), (8, 64, 16, 4, 256, 32), slow((8, 64, 64, 8, 64, 32))],
+    ids=str,
+)
+def test_sinks_partial_rope_and_heads_of_512_take_three_kernels_without_spills(sizes):
+    report = compile_for_h100(layer, *sizes)
+    check_kernels(report, 3)
+    assert report.temporary_bytes < report.aliased_bytes / 16
+
+
 def first_use(mesh, kernel, *setup):
     from specjax.attention.hopper.paged import HopperCache
     from specjax.linear import grouped_hopper
@@ -85,6 +100,8 @@ def first_use(mesh, kernel, *setup):
         slow(("cache", 1, 64, BFLOAT16)),
         slow(("cache", 1, 192, BFLOAT16)),
         slow(("cache", 2, 256, BFLOAT16)),
+        slow(("cache", 1, 320, BFLOAT16)),
+        slow(("cache", 1, 512, BFLOAT16)),
         slow(("cache", 2, 96, BFLOAT16)),
         slow(("flash", 128, BFLOAT16)),
         ("experts", BFLOAT16, True, 1536, 2048),

@@ -98,10 +98,10 @@ def test_pages_are_read_before_any_is_written(dtype, kv_heads, devices):
 def test_prompts_beside_decoding_rows(dtype, kv_heads, head_dim, devices, stored, monkeypatch):
     monkeypatch.setattr(parts, "cores", lambda: devices)
     rows = (60, 1, 0), (3, 70, 0), (0, 0, 0), (40, 1, 30), (0, 32, 0), (5, 1, 0)
-    case = PagedCase(rows, dtype, 2 * kv_heads, kv_heads, head_dim)
+    case = PagedCase(rows, dtype, 2 * kv_heads, kv_heads, head_dim, has_sinks=True)
     cache = jax.jit(lambda: case.cache("pallas_tpu", mesh_of(devices)))()
     assert cache.keys.shape[-1] == kv_heads * stored
-    case.check(jax.jit(cache.attend)(case.q, case.batch()))
+    case.check(jax.jit(case.attend)(cache, case.q))
 
 
 def test_a_program_with_no_step_still_fetches_for_the_next(monkeypatch):

@@ -82,7 +82,10 @@ class Buffers(NamedTuple):
         def run_step(step: Array, carry: Any, mask: Edit | None) -> Any:
             acc, peak, total = carry
             streamed = self.keys.wait(step)
-            operands = (parts.held_rows(self.q, group, step), streamed["k"])
+            k = streamed["k"]
+            if self.keys.stages == 1:  # Then their buffer, too, stays through the loop.
+                k = parts.held_rows(self.keys.buffers["k"], jnp.int32(0), step)
+            operands = (parts.held_rows(self.q, group, step), k)
             [scores] = parts.products([operands], meanwhile=take_turns)
             needs_extras = len(streamed) > 1 and bool(mask or dropout)
             if not needs_extras:

@@ -54,7 +54,7 @@ def store_projection(
         token, head = lax.axis_index("token"), lax.axis_index("head")
         page, offset, tile, place = (places[token, column] for column in range(4))
 
-        own_heads = refs.joined.at[token, 0]
+        own_heads: Ref = refs.joined.at[token, 0]
 
         def store_query() -> None:
             kv_head, row = lax.div(head, group), place * group + lax.rem(head, group)
