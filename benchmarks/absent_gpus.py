@@ -225,11 +225,8 @@ def _compile(
         compiled = lowered.compile({**options, "xla_dump_to": folder})
         log.seek(0)
         memory = compiled.memory_analysis()
-        inputs = zip(
-            jax.tree.leaves(compiled.in_avals),
-            jax.tree.leaves(compiled.input_shardings, is_leaf=lambda unused: unused is None),
-            strict=True,
-        )
+        avals, structure = jax.tree.flatten(compiled.in_avals)
+        inputs = zip(avals, structure.flatten_up_to(compiled.input_shardings))
         split = (x for x, sharding in inputs if sharding and not sharding.is_fully_replicated)
         return Report(
             ptxas=log.read(),

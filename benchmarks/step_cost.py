@@ -7,11 +7,13 @@ import argparse
 import math
 
 import jax
+from flax import nnx
 
 import specjax
 from benchmarks.kernels import memory_bandwidth
 from benchmarks.workload import print_header, print_row, random_prompts, undisturbed
 from specjax.models import Decoder, count_bytes
+from specjax.models.experts import MixtureOfExperts
 
 SAMPLING = {"greedy": {}, "top-p": {"temperature": 0.6, "top_p": 0.9}}
 # GB/s, as NVIDIA specifies them.
@@ -48,15 +50,24 @@ def device_bandwidth() -> float:
 
 
 def bytes_read(model: Decoder, length: int) -> float:
-    """By a plain step, which skips the experts not chosen and an embedding table of its own."""
-    config = model.config
-    skipped = 0.0 if config.tie_word_embeddings else count_bytes(model.embed_tokens)
-    for layer, shape in zip(model.layers, config.layers):
-        if experts := shape.experts:
-            size = count_bytes((layer.mlp.gate_up_proj, layer.mlp.down_proj))
-            skipped += size * (1 - experts.top_k / experts.count)
-    per_token = 2 * 2 * config.num_kv_layers * config.num_kv_heads * config.head_dim
-    return count_bytes(model) - skipped + per_token * length
+    """By a plain step, which skips the experts not chosen and the tables that only embed.
+
+    A recurrent state counts twice, since it is written too.
+    """
+    config, size = model.config, count_bytes(model)
+    size -= 0 if config.tie_word_embeddings else count_bytes(model.embed_tokens)
+    size -= count_bytes(model.layer_inputs.table) if model.layer_inputs else 0
+    for _, module in nnx.iter_graph(model):
+        if isinstance(module, MixtureOfExperts):
+            unused = 1 - module.config.top_k / module.config.count
+            size -= unused * count_bytes((module.gate_up_proj, module.down_proj))
+    for layer in config.layers:
+        if layer.owns_kv:
+            slots = min(length, layer.window or length)
+            size += 2 * 2 * layer.mixer.num_kv_heads * layer.mixer.head_dim * slots
+        elif not layer.attention:
+            size += 2 * 4 * layer.mixer.value_heads * layer.mixer.key_dim * layer.mixer.value_dim
+    return size
 
 
 def main() -> None:

@@ -24,8 +24,11 @@ from specjax.decoding.programs import Programs
 from specjax.decoding.sizes import EngineSettings, size_engine
 from specjax.drafters import DrafterOptions, as_proposer
 from specjax.drafters.learned import KINDS, DrafterConfig, layouts, load_learned
+from specjax.drafters.learned.assistant import AssistantConfig, AssistantNetwork, AssistantProposer
 from specjax.drafters.learned.loading import NETWORKS
+from specjax.drafters.trees import TreeShape
 from specjax.models import Decoder, ModelConfig, abstract_weights
+from specjax.models.fields import text_config
 from specjax.sampling import SamplingBatch, SamplingParams
 
 PROGRAMS = ("decode", "prefill", "first")
@@ -37,7 +40,7 @@ class Step:
 
     config: Mapping[str, Any]
     drafter: Any = None
-    """None, "lookup", a learned kind, a `DrafterConfig`, a drafter's config.json, or a list."""
+    """None, "lookup", "mtp", a learned kind, a `DrafterConfig`, a drafter's config.json, or a list."""
     program: str = "decode"
     """Or "prefill", or "first" for the prefill that stands in until the others are compiled."""
     rows: int = 1
@@ -51,12 +54,16 @@ class Step:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def with_layers(self, layers: int) -> "Step":
-        """The same with another depth, or the least that has a layer for each of the taps."""
+        """The same with another depth, or the least with full attention and the taps' layers."""
         old, given = self.config["num_hidden_layers"], self.drafter
         members = [
             _learned(x, self.config) for x in (given if isinstance(given, list) else [given])
         ]
-        layers = max(layers, *(len(getattr(member, "taps", ())) - 1 for member in members))
+        kinds = ModelConfig.from_dict(self.config).layers
+        first_full = next((i for i, x in enumerate(kinds) if x.attention and not x.window), 0)
+        layers = max(
+            layers, first_full + 1, *(len(getattr(member, "taps", ())) - 1 for member in members)
+        )
 
         def resized(name: str, value: Any) -> Any:
             per_layer = isinstance(value, list) and len(value) == old and name != "eos_token_id"
@@ -68,7 +75,7 @@ class Step:
             return replace(drafter, taps=tuple(range(layers + 1))[-len(drafter.taps) :])
 
         config = {name: resized(name, value) for name, value in self.config.items()}
-        config["num_hidden_layers"] = layers
+        config |= {"num_hidden_layers": layers, "num_kv_shared_layers": 0}
         return replace(self, config=config, drafter=given and list(map(moved, members)))
 
 
@@ -126,7 +133,14 @@ def summarize(step: Step, gpu: str, mesh_shape: Mapping[str, int] | None) -> dic
 
 def _learned(drafter: Any, config: Mapping[str, Any]) -> Any:
     """The config of a kind or of a published file. Other drafters stay as they are."""
-    if isinstance(drafter, Mapping) and layouts.layout_of(drafter):
+    if drafter == "mtp":
+        if not layouts.layout_of(config):
+            raise ValueError("the config has no MTP modules")
+        return layouts.read_config(config, ModelConfig.from_dict(config), None)
+    if isinstance(drafter, Mapping) and layouts.layout_of(drafter) not in (
+        None,
+        layouts.qwen_module,
+    ):
         return layouts.read_config(drafter, ModelConfig.from_dict(config), None)
     return published_shape(ModelConfig.from_dict(config), drafter) if drafter in KINDS else drafter
 
@@ -138,6 +152,11 @@ def _abstract_drafter(drafter: Any, step: Step, model: Decoder) -> Any:
         ids = jax.ShapeDtypeStruct((drafter.draft_vocab_size,), jnp.int32)
         network = NETWORKS[drafter.kind](drafter, ids if drafter.has_reduced_vocabulary else None)
         return load_learned(abstract_weights(network, model.placement), **step.tree)
+    if isinstance(drafter, Mapping) and drafter.get("model_type") in layouts.ASSISTANT_TYPES:
+        config = AssistantConfig.read(drafter, model.config)
+        ordering = jax.ShapeDtypeStruct((model.config.vocab_size,), jnp.int32)
+        network = AssistantNetwork(config, ordering if config.clusters else None)
+        return AssistantProposer(abstract_weights(network, model.placement), TreeShape(**step.tree))
     if isinstance(drafter, Mapping):
         return abstract_model(drafter, dtype=model.dtype, quantize=step.quantize, mesh=model.mesh)
     return drafter
@@ -152,9 +171,11 @@ def _mesh_shape(text: str) -> dict[str, int]:
 
 def _read_step(args: argparse.Namespace) -> Step:
     names = [name for name in args.drafter or ["lookup"] if name != "none"]
-    drafters = [name if name in ("lookup", *KINDS) else Checkpoint(name).config for name in names]
+    drafters = [
+        name if name in ("lookup", "mtp", *KINDS) else Checkpoint(name).config for name in names
+    ]
     sampling = {name: getattr(args, name) for name in ("temperature", "top_p", "top_k")}
-    config = Checkpoint(args.config).config
+    config = text_config(Checkpoint(args.config).config)
     ModelConfig.from_dict(config)
     if min(args.rows, args.context) < 1:
         raise ValueError("--rows and --context must be at least 1")
@@ -178,7 +199,7 @@ def main() -> None:
     parser.add_argument(
         "--drafter",
         action="append",
-        help=f"none, lookup (the default), {', '.join(KINDS)}, or a drafter's config; repeatable",
+        help=f"none, lookup (the default), mtp, {', '.join(KINDS)}, or a drafter's config; repeatable",
     )
     parser.add_argument("--program", choices=PROGRAMS, default="decode")
     parser.add_argument("--rows", type=int, default=1, help="of one replica")

@@ -13,8 +13,9 @@ from specjax.hardware import default_device, device_kind
 from specjax.report import LOG
 
 FLASH, PAGED, GROUPED = "flash attention", "paged attention", "grouped product"
+DELTA = "delta rule"
 # Where today's kernels have passed the test suite. On a CPU they run in JAX's interpreters.
-PROVEN = {"cpu": {FLASH, PAGED, GROUPED}, "NVIDIA H100 80GB HBM3": {FLASH}}
+PROVEN = {"cpu": {FLASH, PAGED, GROUPED, DELTA}, "NVIDIA H100 80GB HBM3": {FLASH}}
 
 Trial = Callable[[bool], Any]
 """Gives arrays from the kernel if passed True, and from XLA otherwise."""

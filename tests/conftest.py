@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 # `--gpu` runs these files, less the tests that need other devices or a CPU's compiler.
 FOR_A_GPU = re.compile(
-    r"tests/(sampling/|attention/test_(flash|cache)|decoding/test_(batching|exactness|golden|inter)"
+    r"tests/(sampling/|recurrent/|attention/test_(flash|cache)|decoding/test_(batching|exactness|golden|inter|layer)"
     r"|drafters/test_(draft_model|lookup)|learned/test_(engine|golden)"
     r"|models/test_(golden|grouped)|training/test_(objectives|optimizer))"
 )

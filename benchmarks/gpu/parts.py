@@ -57,6 +57,13 @@ def all_parts(args: argparse.Namespace) -> list[Part]:
             environment=environment,
         )
 
+    def family(name: str, **environment: str) -> Part:
+        options = "--tokens 256 --sampling greedy --nodes 16"
+        command = f"benchmarks.step_cost {quote(args.work / f'{name}.json')} {options}"
+        about = f"Plain and lookup steps at {name}'s shape"
+        toy = f"{short} --nodes 4 --bandwidth 50"
+        return Part(f"steps-{name.lower()}", about, [command], toy=toy, environment=environment)
+
     def train(name: str, about: str, resumes: bool) -> Part:
         places = f"--model {model} --data {quote(args.data)} --output {quote(drafter)}"
         return Part(
@@ -115,6 +122,8 @@ def all_parts(args: argparse.Namespace) -> list[Part]:
             toy=short,
         ),
         paths("dense", llama, "32"),
+        family("Qwen3.5-9B"),
+        family("Gemma-4-31B", XLA_CLIENT_MEM_FRACTION="0.92"),
         Part(
             "steps-triton",
             "The same steps with XLA's choice of products, in place of cuBLAS alone",
@@ -136,6 +145,9 @@ def all_parts(args: argparse.Namespace) -> list[Part]:
         steps("steps-top-p", "Plain and lookup steps with top-p", "--sampling top-p"),
         # Its weights leave no room within JAX's default share of 80 GB.
         paths("experts", experts, "", XLA_CLIENT_MEM_FRACTION="0.92"),
+        family("gpt-oss-20b"),
+        family("Gemma-4-26B-A4B", XLA_CLIENT_MEM_FRACTION="0.92"),
+        family("Qwen3.5-35B-A3B", XLA_CLIENT_MEM_FRACTION="0.97"),
         Part(
             "startup",
             "The first token at the 8B shape, cold and warm",

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
 from jaxtyping import Array, Int
@@ -31,6 +31,7 @@ class Forks(NamedTuple):
     window_pages: tuple[Int[Array, " n"], Int[Array, " n"]]
 
 
+@runtime_checkable
 class LayerState(Protocol):
     """A layer makes its state. No state needs a reset: a row that starts at slot 0 reads none."""
 
@@ -42,12 +43,16 @@ class LayerState(Protocol):
         """Lets new requests go on from a prefix without changing it for others."""
 
 
+def is_layer_state(node: object) -> bool:
+    return isinstance(node, LayerState)
+
+
 def commit(states: Sequence[Any], path: AcceptedPath) -> tuple[Any, ...]:
     """Commits the layers of each shape together, which a back end may do in one kernel."""
     groups = defaultdict(list)
     for index, state in enumerate(states):
         groups[jax.tree.structure(state)].append(index)
-    committed = {}
+    committed: dict[int, Any] = {}
     for indices in groups.values():
         alike = [states[index] for index in indices]
         committed.update(zip(indices, alike[0].commit_all(alike, path)))

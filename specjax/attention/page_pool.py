@@ -2,9 +2,11 @@
 
 import bisect
 import hashlib
-from collections import Counter
+from abc import ABC, abstractmethod
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
@@ -20,23 +22,19 @@ class Prefix:
     length: int
 
 
-class PagePool:
-    """Hands out pages, and remembers the tokens in those given back until they are needed again.
+class Ledger(ABC):
+    """Hands out pages, and remembers what is in those given back until they are needed again.
 
     Low page numbers are used first, and no more idle pages are remembered than were ever held at
-    once. So where memory is committed on first touch, it follows the tokens in use.
+    once, or `least_kept`. So where memory is committed on first touch, it follows what is in use.
     """
 
-    def __init__(self, num_pages: int, page_size: int) -> None:
-        self.num_pages, self.page_size = num_pages, page_size
+    def __init__(self, num_pages: int, least_kept: int = 0) -> None:
+        self.num_pages, self._most_idle = num_pages, least_kept
         self._blank = list(reversed(range(num_pages)))
         self._holders: Counter[int] = Counter()
-        self._idle: dict[int, None] = {}  # Remembered and unheld, the least recently used first.
-        self._most_held = 0
-        self._contents = _Index(page_size)
-        # Apart, since of several pages with the same tokens only some have their logprobs.
-        self._scored = _Index(page_size)
-        self._logprobs: dict[int, Logprobs] = {}
+        # Remembered and unheld, the least recently used first.
+        self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
     def available(self) -> int:
@@ -44,35 +42,50 @@ class PagePool:
 
     def allocate(self, count: int) -> list[int]:
         """Takes `count` pages, which must be `available`."""
-        self._most_held = max(self._most_held, len(self._holders) + count)
-        while len(self._blank) < count or len(self._idle) > self._most_held:
-            oldest = next(iter(self._idle))
-            del self._idle[oldest]
-            self._contents.forget(oldest)
-            self._scored.forget(oldest)
-            self._logprobs.pop(oldest, None)
+        self._most_idle = max(self._most_idle, len(self._holders) + count)
+        while len(self._blank) < count or len(self._idle) > self._most_idle:
+            oldest, _ = self._idle.popitem(last=False)
+            self._forget(oldest)
             self._blank.append(oldest)
         pages = [self._blank.pop() for _ in range(count)]
         self._holders.update(pages)
         return pages
 
     def share(self, pages: Sequence[int]) -> None:
-        """Adds a holder to pages that `find` returned."""
+        """Adds a holder to pages that are remembered."""
         self._holders.update(pages)
         for page in pages:
             self._idle.pop(page, None)
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], *, forget_first: bool = False) -> None:
         # Last pages first, since a page is of no use once the one before it is gone.
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
             del self._holders[page]
-            if page in self._contents:
+            if self._remembers(page):
                 self._idle[page] = None
+                self._idle.move_to_end(page, last=not forget_first)
             else:
                 self._blank.append(page)
+
+    @abstractmethod
+    def _remembers(self, page: int) -> bool: ...
+
+    @abstractmethod
+    def _forget(self, page: int) -> None: ...
+
+
+class PagePool(Ledger):
+    """The pages of keys and values, and the tokens in them."""
+
+    def __init__(self, num_pages: int, page_size: int) -> None:
+        super().__init__(num_pages)
+        self.page_size, self._contents = page_size, _Index(page_size)
+        # Apart, since of several pages with the same tokens only some have their logprobs.
+        self._scored = _Index(page_size)
+        self._logprobs: dict[int, Logprobs] = {}
 
     def remember(
         self, tokens: Sequence[int], pages: Sequence[int], logprobs: Logprobs = ()
@@ -95,6 +108,14 @@ class PagePool:
         prefix = self._scored.find(tokens)
         return [value for page in prefix.pages for value in self._logprobs[page]][: prefix.length]
 
+    def _remembers(self, page: int) -> bool:
+        return page in self._contents
+
+    def _forget(self, page: int) -> None:
+        self._contents.forget(page)
+        self._scored.forget(page)
+        self._logprobs.pop(page, None)
+
 
 class _Index:
     """Pages, each filed under a digest of all the tokens before it and sorted by its own."""
@@ -110,13 +131,14 @@ class _Index:
     def file(self, page: int, digest: bytes, run: Tokens) -> None:
         self.forget(page)
         self._contents[page] = digest, run
-        bisect.insort(self._index.setdefault(digest, []), (run, page))
+        # Of equal pages the newest is found, whose window is likeliest to be there too.
+        bisect.insort_left(self._index.setdefault(digest, []), (run, page), key=itemgetter(0))
 
     def find(self, tokens: Sequence[int]) -> Prefix:
         pages, length = [], 0
         for digest, run in _runs(tokens, self.page_size):
             entries = self._index.get(digest, [])
-            at = bisect.bisect_left(entries, (run,))
+            at = bisect.bisect_left(entries, run, key=itemgetter(0))
             neighbours = entries[max(at - 1, 0) : at + 1]
             matches = ((_common_length(run, held), page) for held, page in neighbours)
             shared, page = max(matches, default=(0, 0))
@@ -131,7 +153,9 @@ class _Index:
         if page in self._contents:
             digest, run = self._contents.pop(page)
             entries = self._index[digest]
-            del entries[bisect.bisect_left(entries, (run, page))]
+            del entries[
+                entries.index((run, page), bisect.bisect_left(entries, run, key=itemgetter(0)))
+            ]
             if not entries:
                 del self._index[digest]
 

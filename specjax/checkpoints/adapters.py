@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specjax.checkpoints.files import ADAPTER_CONFIG, Checkpoint
+from specjax.checkpoints.layouts import family_views, text_name
 from specjax.checkpoints.tensors import TensorFiles
 from specjax.models import ModelConfig
 from specjax.models.decoder import EMBEDDING, HEAD
@@ -60,7 +61,7 @@ class Adapter:
         self._whole: dict[str, np.ndarray] = {}
         factors: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
         for stored, tensor in TensorFiles([checkpoint.adapter_weights()]).items():
-            name = stored.removeprefix("base_model.model.")
+            name = text_name(stored.removeprefix("base_model.model."))
             if match := _FACTOR.fullmatch(name):
                 factors[match[1]][match[2]] = tensor
             else:
@@ -79,7 +80,14 @@ class Adapter:
         self, base: Mapping[str, Any], config: ModelConfig
     ) -> tuple[Mapping[str, Any], ModelConfig]:
         """The tensors that `merge` starts from, and their config. A tied table comes as two."""
-        whole = dict(self._whole)
+
+        def is_used(name: str, shape: tuple[int, ...]) -> bool:
+            return family_views(name, shape, config) != {}
+
+        whole = {name: x for name, x in self._whole.items() if is_used(name, x.shape)}
+        self._updates = {
+            name: x for name, x in self._updates.items() if is_used(name, x.left.shape)
+        }
         if config.tie_word_embeddings and EMBEDDING in base:
             # A table that peft did not copy for training is still the one that both ends share.
             shared = [n for n in (EMBEDDING, HEAD) if not any(f"{m}." in n for m in self._copied)]

@@ -5,6 +5,7 @@ from typing import Any
 
 from specjax.checkpoints.files import GENERATION_CONFIG, Checkpoint, read_json
 from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.models.fields import text_config
 from specjax.sampling.defaults import GENERATION_KEYS
 
 _LIBRARY_MAX_LENGTH = 20  # Old releases of transformers wrote this default into configs.
@@ -16,7 +17,8 @@ def read_generation(checkpoint: Checkpoint, changes: Mapping[str, Any] | None) -
     if path.exists():
         stated = read_json(path)
     else:
-        stated = {key: value for key, value in checkpoint.config.items() if key in GENERATION_KEYS}
+        config = text_config(checkpoint.config)
+        stated = {key: value for key, value in config.items() if key in GENERATION_KEYS}
     if stated.get("max_length") == _LIBRARY_MAX_LENGTH:
         del stated["max_length"]
     if changes is None:
@@ -37,7 +39,7 @@ def end_tokens(
     vocab_size: int,
 ) -> tuple[int, ...]:
     """A chat fine-tune often states its end token in the tokenizer alone. vLLM stops there too."""
-    stated = generation.get("eos_token_id", checkpoint.config.get("eos_token_id"))
+    stated = generation.get("eos_token_id", text_config(checkpoint.config).get("eos_token_id"))
     ids = list(stated) if isinstance(stated, list | tuple) else [] if stated is None else [stated]
     if any(type(token) is not int for token in ids):
         raise ValueError(

@@ -18,13 +18,14 @@ from specjax.checkpoints.files import Checkpoint
 from specjax.checkpoints.generation import end_tokens, read_generation
 from specjax.checkpoints.keywords import checks_keywords
 from specjax.checkpoints.layouts import SeparateTensors
+from specjax.checkpoints.mtp import appended_modules, has_mtp
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.hardware import predates_ampere
 from specjax.linear.weights import check_quantize
 from specjax.models import Decoder, ModelConfig, ModelInfo, Placement
-from specjax.models.config import check_target
 from specjax.models.decoder import EMBEDDING, HEAD
-from specjax.models.fields import MAX_LAYERS, Fields
+from specjax.models.families import check_target
+from specjax.models.fields import text_config
 from specjax.models.sharding import auto_mesh, local_devices
 from specjax.models.specs import weight_specs
 from specjax.models.weights import Module, Progress, fill_weights
@@ -71,15 +72,15 @@ def load_model(
     if not random_weights:
         checkpoint.refuse_quantized()
     stored = _stored_dtype(checkpoint.config)
-    if dtype is None and stored is None and not random_weights and EMBEDDING in checkpoint.tensors:
-        stored = checkpoint.tensors[EMBEDDING].dtype
+    if dtype is None and stored is None and not random_weights:
+        stored = getattr(SeparateTensors(checkpoint.tensors, config).get(EMBEDDING), "dtype", None)
     placement = _placement(dtype, stored or "float32", quantize, mesh, checkpoint.name)
     placement = replace(placement, trainable=trainable)
     _mention_idle_devices(placement)
     # Before any weights are downloaded.
     check_fit(Decoder(config, placement), placement, checkpoint.name)
     if random_weights:
-        blueprint = Decoder(config, placement, _read_info(checkpoint, generation, config))
+        blueprint = Decoder(config, placement, _read_info(checkpoint, generation, config, True))
         return models.random_weights(blueprint, placement, progress)
 
     adapter = None if checkpoint.adapter_config is None else Adapter(checkpoint)
@@ -89,7 +90,7 @@ def load_model(
         tensors,
         placement,
         source=checkpoint.name,
-        ignore={HEAD, *_prediction_modules(checkpoint, config, tensors)},
+        ignore={HEAD, *appended_modules(checkpoint.config, tensors)},
         progress=progress,
         adjust=adapter.merge if adapter else None,
     )
@@ -192,7 +193,8 @@ def parse_dtype(dtype: Any, name: str = "dtype") -> np.dtype:
 
 
 def _stored_dtype(config: Mapping[str, Any]) -> Any:
-    return config.get("dtype") or config.get("torch_dtype")
+    stated = text_config(config)
+    return stated.get("dtype") or stated.get("torch_dtype")
 
 
 def _placement(
@@ -244,7 +246,7 @@ def _read_tensors(
 
 
 def _read_info(
-    checkpoint: Checkpoint, generation: dict[str, Any], config: ModelConfig
+    checkpoint: Checkpoint, generation: dict[str, Any], config: ModelConfig, is_random: bool = False
 ) -> ModelInfo:
     tokenizer = Tokenizer.from_checkpoint(checkpoint)
     if tokenizer is None and generation.get("stop_strings"):
@@ -253,8 +255,18 @@ def _read_info(
             " pass generation_config={'stop_strings': None}"
         )
     eos_ids = end_tokens(checkpoint, generation, tokenizer, config.vocab_size)
+    base = checkpoint.base or checkpoint
+    # An adapter may have added tokens, which the modules were not made for.
+    fits = config.vocab_size == ModelConfig.from_dict(base.config).vocab_size
     return ModelInfo(
-        checkpoint.name, checkpoint.folder, tokenizer, generation, eos_ids, checkpoint.config
+        checkpoint.name,
+        checkpoint.folder,
+        tokenizer,
+        generation,
+        eos_ids,
+        checkpoint.config,
+        mtp_checkpoint=base if fits and has_mtp(base, is_random) else None,
+        is_random=is_random,
     )
 
 
@@ -269,15 +281,6 @@ def _has_own_head(tensors: Mapping[str, np.ndarray]) -> bool:
         not np.array_equal(head[start : start + 1024], embedding[start : start + 1024])
         for start in range(0, len(head), 1024)
     )
-
-
-def _prediction_modules(
-    checkpoint: Checkpoint, config: ModelConfig, names: Collection[str]
-) -> list[str]:
-    """The tensors of multi-token prediction, which follow the layers and belong to a drafter."""
-    count = Fields(checkpoint.config).size("num_nextn_predict_layers", 0, least=0, most=MAX_LAYERS)
-    prefixes = tuple(f"model.layers.{config.num_layers + k}." for k in range(count))
-    return [name for name in names if name.startswith(prefixes)]
 
 
 def _some(names: list[str]) -> str:

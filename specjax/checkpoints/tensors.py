@@ -53,6 +53,9 @@ class TensorFiles(Mapping[str, np.ndarray]):
         except ValueError as error:  # NumPy has limits on a shape that the format lacks.
             raise ValueError(f"{name} in {path} cannot be read: {error}") from None
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entries[name].shape
+
     def __contains__(self, name: object) -> bool:
         return name in self._entries
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from specjax.checkpoints.layouts import SeparateTensors, stacked_name
+from specjax.checkpoints.layouts import SeparateTensors, text_name
 from specjax.checkpoints.loading import check_tensors
 from specjax.hardware import default_device
 from specjax.linear import to_dense
@@ -39,7 +39,7 @@ def replace_weights(model: Decoder, weights: Decoder | NamedWeights) -> Decoder:
         tensors = SeparateTensors(stored, model.config)
         blueprint = model.blueprint()
         check_tensors(tensor_shapes(blueprint), tensors, _SOURCE)
-        return map_specs(partial(_update, model.placement, stored, tensors), blueprint, model)
+        return map_specs(partial(_update, model.placement, tensors), blueprint, model)
 
 
 def _copy_model(model: Decoder, source: Decoder) -> Decoder:
@@ -75,7 +75,7 @@ def _named_arrays(weights: NamedWeights) -> dict[str, Any]:
                 f"{name!r:.80} comes with a {type(array).__name__}; each weight must be a"
                 " checkpoint name with a JAX or NumPy array"
             )
-        if name in arrays:
+        if (name := text_name(name)) in arrays:
             raise ValueError(f"{name} is given twice in {_SOURCE}")
         if isinstance(array, jax.Array) and array.is_deleted():
             raise ValueError(f"{name} has been deleted or donated; pass a live array")
@@ -103,15 +103,8 @@ def _tie_head(stored: dict[str, Any]) -> None:
         raise ValueError(f"{HEAD} differs from {EMBEDDING}, but the model ties them; pass only one")
 
 
-def _update(
-    placement: Placement,
-    stored: Mapping[str, Any],
-    tensors: Mapping[str, Any],
-    spec: WeightSpec,
-    old: Any,
-) -> Any:
-    stacked = stored.get(stacked_name(spec)) if spec.experts else None
-    if stacked is not None and stacked.shape == spec.shape:
+def _update(placement: Placement, tensors: SeparateTensors, spec: WeightSpec, old: Any) -> Any:
+    if spec.experts and (stacked := tensors.stacked(spec)) is not None:
         return _place(placement, spec, [stacked])
     names = [name for name, _ in spec.tensors()]
     if not any(name in tensors for name in names):
@@ -125,7 +118,9 @@ def _place(placement: Placement, spec: WeightSpec, parts: list[Any]) -> Any:
     sharding: Any = placement.sharding(spec) or SingleDeviceSharding(default_device())
     # A single expert's tensor lacks the axis that is split.
     whole = placement.mesh is not None and parts[0].ndim < len(spec.shape)
-    parts = jax.device_put(parts, sharding.update(spec=PartitionSpec()) if whole else sharding)
+    parts = jax.device_put(
+        spec.cut(parts), sharding.update(spec=PartitionSpec()) if whole else sharding
+    )
     runs = spec.interleaving(placement.mesh)
     joined = _join(parts, runs, spec.shape, placement.dtype_of(spec), sharding)
     return jax.block_until_ready(placement.place(spec, joined))

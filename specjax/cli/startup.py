@@ -68,7 +68,7 @@ class Session:
         changes["generation_config"] = self.generation_config or None
         options = asdict(self.loading) | changes
         shape = {"depth": options.pop("draft_depth"), "top_k": options.pop("draft_top_k")}
-        names = options.pop("drafter") or ["lookup"]
+        names = options.pop("drafter") or ["auto"]
         drafters = [load_drafter(name, **shape) for name in names if name.lower() != "none"]
         with _loading_bars() as progress:
             return load(**options, drafter=drafters or None, mesh=self.mesh, progress=progress)

@@ -207,6 +207,15 @@ def _power_of_two(builder: ir.IRBuilder, _: Any, exponent: Any) -> Any:
 
 
 @inline
+def sum_of_squares(x: Any, width: int) -> float:
+    squares = broadcast(0.0)
+    for k in range(0, width, LANES):
+        value = load(x, k)
+        squares = fma(value, value, squares)
+    return lane_sum(squares)
+
+
+@inline
 def exp2(x: Any, shift: float) -> Any:
     """`2 ** (x - shift)` for a whole `shift`, which changes no rounding. Below `2 ** 127`."""
     whole = nearest_integer(x)

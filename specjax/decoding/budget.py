@@ -99,8 +99,7 @@ class Budget:
         self.adapts = bool(self._line_ups) and not (fixed or untimed)
         self._arms: dict[tuple[int, int, Members], _Arm] = {}
         self._shapes: dict[Hashable, list[StepShape]] = {}
-        # The most prompt tokens of a step. A CPU's arithmetic is already saturated by a few.
-        self.chunk = 128 if self._sizes.on_cpu else 2048
+        self.chunk = sizes.chunk
         # An accelerator computes a program's padding too. A CPU's curve is a guess until measured.
         self.set_curve(CostCurve({1: 1, 4: 1, 32: 3} if self._sizes.on_cpu else {1: 1}))
 

@@ -62,7 +62,7 @@ def _unpromised_bytes(device: jax.Device) -> int:
 
 def _count_shards(model: Decoder) -> int:
     """Into how many different parts the devices cut the caches."""
-    heads = split_axes(model.mesh, "heads", model.config.num_kv_heads)
+    heads = split_axes(model.mesh, "heads", model.config.attention.num_kv_heads)
     return axes_size(model.mesh, heads) * count_replicas(model.mesh)
 
 

@@ -26,7 +26,7 @@ from specjax.sampling.defaults import check_generation_config
 @checks_keywords
 def load(
     model: str | os.PathLike[str] | Decoder,
-    drafter: Any = "lookup",
+    drafter: Any = "auto",
     *,
     revision: str | None = None,
     dtype: DTypeLike | None = None,
@@ -46,8 +46,9 @@ def load(
 
     Args:
         model: A hub name or a folder, of a model or a LoRA adapter, or a model from `load_model`.
-        drafter: None for plain decoding, `"lookup"`, a hub name or folder, a
-            `SpeculativeProposer`, a function `propose(tokens, length)`, or a list of these.
+        drafter: None for plain decoding, `"lookup"`, `"mtp"` for the model's own modules, a hub
+            name or folder, a `SpeculativeProposer`, a function `propose(tokens, length)`, or a
+            list of these. `"auto"` is lookup, together with those modules if there are any.
         revision: The target's branch, tag or commit on the hub, as in `name@revision`.
         dtype: The type of weights and activations, or its name; by default the checkpoint's own,
             with float16 for bfloat16 on a GPU that lacks it.
@@ -55,7 +56,7 @@ def load(
         max_length: The most tokens of a prompt and its answer; by default what fits the model
             and the cache.
         batch_size: The most requests that run at once. The others wait.
-        cache_bytes: The memory of all key and value caches, over all devices.
+        cache_bytes: The memory of all caches and recurrent states, over all devices.
         draft_tokens: Fixes the drafts per row and step. By default they adapt.
         verifier: Forces `"rejection"` or `"block"`, which make the drafter propose chains, or
             `"gumbel"`. Seeded and greedy requests give plain decoding's tokens under any.

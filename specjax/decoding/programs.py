@@ -115,7 +115,9 @@ class Programs(CompileQueue):
         numbers, flags = np.zeros((2, *rows), np.int32), np.zeros((2, *rows), bool)
         table = np.zeros((*rows, self.sizes.pages_for(shape.width)), np.int32)
         prices = np.zeros((self.sizes.replicas, shape.total_drafts), np.float32)
-        return Rows._make([*numbers, *flags, table, prices])
+        window_table = np.zeros_like(table) if self.sizes.window_pages else None
+        slots = np.zeros((*rows, 2), np.int32) if self.sizes.state_slots else None
+        return Rows._make([*numbers, *flags, table, prices, window_table, slots])
 
     def blank_settings(self) -> SettingsTable:
         return SettingsTable(self.sizes.replicas * (self.sizes.rows + 1))

@@ -52,6 +52,8 @@ class Request:
     unread: int = 0
     """The tokens that no launched step reads: of its prompt, or of its text after preemption."""
     prefilled: int = 0
+    save_points: list[int] = field(default_factory=list)
+    """The lengths at which its state is worth keeping for other requests."""
 
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
@@ -84,6 +86,16 @@ class Request:
     def cached(self) -> int:
         """How many of its tokens are known to be in the cache."""
         return len(self.tokens) - 1 if len(self.tokens) > self.prefill_end + 1 else self.prefilled
+
+    @property
+    def launched(self) -> int:
+        """How many tokens the launched steps read, at least."""
+        return self.prefill_end - self.unread if self.unread else len(self.tokens) - 1
+
+    @property
+    def ended_on_device(self) -> bool:
+        """So that no step has read more than is `cached`."""
+        return self.error is None and (self.finish_reason == "length" or self.ends_in_stop_token)
 
     @property
     def reusable(self) -> int:

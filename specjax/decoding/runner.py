@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from specjax.attention import is_paged
+from specjax.attention.layer_state import is_layer_state
 from specjax.decoding.programs import ADMIT, START, TIMED_PASS, Key, Programs
 from specjax.decoding.sizes import StepShape
 from specjax.decoding.step import Rows
@@ -18,7 +18,7 @@ from specjax.models import Decoder
 from specjax.models.replicas import spans_hosts
 from specjax.sampling import SamplingBatch, SamplingNeeds
 
-Arrival = tuple[int, int, Sequence[int], tuple[int, int, int, int]]
+Arrival = tuple[int, int, Sequence[int], tuple[int, ...]]
 """A replica, a seat, its tokens, and the fields of `Arrivals` from `prompt_lengths` on."""
 
 
@@ -57,7 +57,9 @@ class Runner:
             self.state = []
             return
         state = jax.tree.unflatten(jax.tree.structure(self.programs.abstract_state()), self.state)
-        kept = jax.tree.map(lambda x: None if is_paged(x) else x, state.drafter, is_leaf=is_paged)
+        kept = jax.tree.map(
+            lambda x: None if is_layer_state(x) else x, state.drafter, is_leaf=is_layer_state
+        )
         learned = set(map(id, jax.tree.leaves(kept)))
         self.state = [array if id(array) in learned else None for array in self.state]
 

@@ -82,7 +82,7 @@ class Scheduler(Worker):
     def drop(self, call: Call) -> None:
         """Ends what is left of a call. A step in flight may still compute its rows, in vain."""
         for request in [request for request in self.running if request in call.running]:
-            self._unseat(request)
+            self._unseat(request, is_exact=False)
             request.done = True
         if call in self._queue:
             self._queue.remove(call)
@@ -142,7 +142,7 @@ class Scheduler(Worker):
         """Sends requests back to the queue, from where they prefill again."""
         self._land()
         for request in reversed(list(filter(chosen, self.running))):
-            self._unseat(request)
+            self._unseat(request, is_exact=True)
             if not request.call.waiting:
                 bisect.insort_left(self._queue, request.call, key=_VERSION)
             request.call.waiting.appendleft(request)
@@ -301,13 +301,13 @@ class Scheduler(Worker):
             LOG.warning(_DROPPED)
 
     def _finish(self, request: Request) -> None:
-        self._unseat(request)
+        self._unseat(request, request.ended_on_device)
         request.compile_seconds += self._precompiler.clock
         request.done = True
         request.call.report(request)
 
-    def _unseat(self, request: Request) -> None:
-        self.seating.unseat(request)
+    def _unseat(self, request: Request, is_exact: bool) -> None:
+        self.seating.unseat(request, is_exact)
         request.charge(self._step_clock)
         request.call.running.remove(request)
         if not request.call.running:

@@ -15,6 +15,7 @@ import numpy as np
 from specjax.attention.page_pool import PagePool
 from specjax.decoding.budget import Extent
 from specjax.decoding.request import Request
+from specjax.decoding.retention import StateSlots, WindowPages, save_points
 from specjax.decoding.runner import Arrival
 from specjax.decoding.sizes import Sizes
 from specjax.decoding.step import Outcome, Rows
@@ -35,6 +36,8 @@ class Seating:
     def __init__(self, sizes: Sizes) -> None:
         self._sizes, replicas = sizes, range(sizes.replicas)
         self.pools = [PagePool(sizes.num_pages, sizes.page_size) for _ in replicas]
+        self.windows = [WindowPages(sizes) for _ in replicas if sizes.window_pages]
+        self.states = [StateSlots(sizes) for _ in replicas if sizes.state_slots]
         self.running: list[Request] = []  # The oldest first.
         self.prefilling: list[Request] = []  # Those whose last chunk has not come back.
         self.new_prompts: dict[bytes, Request] = {}  # Other samples wait to reuse their prefill.
@@ -67,11 +70,20 @@ class Seating:
         prefix = pool.find(request.tokens)
         if (known := request.prompt_logprobs) is not None and len(known) < len(request.prompt):
             known += pool.find_logprobs(request.prompt)[len(known) :]
-        reused = max(min(prefix.length - self._sizes.lookahead, request.reusable), 0)
+        lookahead, needed = self._sizes.lookahead, self._pages_needed(request)
+        reused = matched = max(min(prefix.length - lookahead, request.reusable), 0)
+        windows, saved = self.windows[replica] if self.windows else None, None
+        if windows:
+            reused = windows.reusable(prefix.pages, reused)
+        if self.states:
+            limit = min(prefix.length, len(request.tokens) - lookahead, request.reusable)
+            reused, saved = self.states[replica].find(request.tokens, limit)
         shared = prefix.pages[: reused // pool.page_size]
         pool.share(shared)
         # A page to spare for each row that runs, or the newcomer would soon be preempted.
-        if self._pages_needed(request) - len(shared) + self.rows[replica] > pool.available:
+        fits = needed - len(shared) + self.rows[replica] <= pool.available
+        fits = fits and (not windows or windows.has_room(request, needed, to_spare=True))
+        if not fits or (self.states and not self.states[replica].admit(request, saved)):
             pool.release(shared)
             return None
         request.replica, request.seat = replica, heapq.heappop(self._free_seats[replica])
@@ -83,30 +95,46 @@ class Seating:
         self.running.append(request)
         if request.unread:
             self.prefilling.append(request)
-        if request.unread > self._sizes.lookahead:
+        request.save_points = save_points(request, matched, lookahead)
+        if request.save_points if self.states else request.unread > lookahead:
             self.new_prompts[request.prompt_key] = request
         own = request.pages[len(shared)]
         source = prefix.pages[len(shared)] if reused % pool.page_size else own
-        return replica, request.seat, request.tokens, (len(request.prompt), reused, source, own)
+        forks = [source, own, 0, 0]
+        if windows:
+            beside_source = windows.beside[source]  # Before it may be taken for the new page.
+            windows.hold(request, len(shared) + 1)
+            forks[2:] = windows.beside[own] if source == own else beside_source, windows.beside[own]
+        return replica, request.seat, request.tokens, (len(request.prompt), reused, *forks)
 
     def reserve(self) -> Request | None:
         """Gives each row the pages for its next step, or names the newest of a full replica."""
         for request in self.running:
             if len(request.tokens) >= request.outgrows_pages_at:
-                missing = self._pages_needed(request) - len(request.pages)
-                if missing > self.pools[request.replica].available:
+                needed, replica = self._pages_needed(request), request.replica
+                fits = needed - len(request.pages) <= self.pools[replica].available
+                if not fits or (
+                    self.windows and not self.windows[replica].has_room(request, needed)
+                ):
                     return next(r for r in reversed(self.running) if r.replica == request.replica)
                 self._extend(request, request.pages)
         return None
 
-    def unseat(self, request: Request) -> None:
-        """Takes back a request's seat and pages, whose contents stay until they are needed."""
+    def unseat(self, request: Request, is_exact: bool) -> None:
+        """Takes back a request's seat and pages, whose contents stay until they are needed.
+
+        `is_exact` says that the device has read none of its tokens past `request.cached`.
+        """
         self.running.remove(request)
         self.rows[request.replica] -= 1
         if request in self.prefilling:
             self._end_prefill(request)
         if request.error is None:
             self._remember(request)
+        if self.windows:
+            self.windows[request.replica].unseat(request)
+        if self.states:
+            self.states[request.replica].unseat(request, is_exact)
         self.pools[request.replica].release(request.pages)
         heapq.heappush(self._free_seats[request.replica], request.seat)
         self._set_pages(request, [])
@@ -119,9 +147,16 @@ class Seating:
         reading: list[Request] = []
         chunks: list[slice] = []
         ends, rooms = np.zeros_like(self.rows), room - (self.rows - self.reading)
+        if self.windows:
+            rooms = np.minimum(rooms, self._sizes.chunk)
+            for request in self.running:
+                self.windows[request.replica].release_before(request, request.launched)
         for request in self.prefilling:
             start = int(ends[request.replica])
-            if (chunk := min(request.unread, int(rooms[request.replica]) - start)) > 0:
+            most = (
+                self.states[request.replica].until_save(request) if self.states else request.unread
+            )
+            if (chunk := min(most, int(rooms[request.replica]) - start)) > 0:
                 reading.append(request)
                 chunks.append(slice(start, start + chunk))
                 ends[request.replica] += chunk
@@ -138,6 +173,13 @@ class Seating:
         rows.wants_prompt_logprobs[places[0][: len(wants)], places[1][: len(wants)]] = wants
         every = np.arange(len(self.rows))[:, None]
         rows.page_table[:] = self._page_table[every, rows.seats, : rows.page_table.shape[-1]]
+        if rows.window_table is not None:
+            self._hold_windows(reading, decoding)
+            rows.window_table[:] = [own.beside[t] for own, t in zip(self.windows, rows.page_table)]
+        if rows.state_slots is not None and requests:
+            rows.state_slots[places] = [self.states[r.replica].launch(r) for r in requests]
+            for states in self.states:
+                states.end_launch()
         return Launched(requests, places, chunks)
 
     def hand_out(self, launched: Launched, result: Outcome | SpeculativeProposals) -> list[Request]:
@@ -175,6 +217,13 @@ class Seating:
                 self._end_prefill(request)
                 self._remember(request)
         return [request for request in news if not request.done]
+
+    def _hold_windows(self, reading: list[Request], decoding: list[Request]) -> None:
+        for request in reading:
+            stop = -(-(request.prefill_end - request.unread) // self._sizes.page_size)
+            self.windows[request.replica].hold(request, stop)
+        for request in decoding:
+            self.windows[request.replica].hold(request, len(request.pages))
 
     def _end_prefill(self, request: Request) -> None:
         self.prefilling.remove(request)

@@ -2,23 +2,23 @@
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-import jax
-
-from specjax.attention import PAGE_SIZE, is_paged
+from specjax.attention import PAGE_SIZE
 from specjax.attention.cache import BACK_ENDS
 from specjax.attention.paged_xla import BLOCK_SLOTS
 from specjax.attention.ragged import MAX_TREE_SLOTS
 from specjax.decoding.cache_memory import default_cache_bytes
+from specjax.decoding.cache_plan import CacheCosts, Demand
 from specjax.drafters import Members, Mixture, StateSizes
 from specjax.hardware import branches_are_free, hardware
-from specjax.models import Decoder, count_bytes
+from specjax.models import Decoder
 from specjax.models.replicas import agree, count_replicas
 from specjax.sampling import Rule, SamplingNeeds
 
 _SHORTEST_HISTORY = 2048
 _FEWEST_BLOCKS = 4
+_CPU_CHUNK, _CHUNK = 128, 2048  # A CPU's arithmetic is already saturated by a few tokens.
 _RANGES = {
     "max_length": (2, None),
     "batch_size": (1, None),
@@ -70,6 +70,14 @@ class Sizes(StateSizes):
     """Whether attention's work is static, so that a step is compiled for its rows' total length."""
     back_ends: frozenset[str] = frozenset()
     cache_bytes: int = 0
+    chunk: int = _CPU_CHUNK
+    """The most prompt tokens of a step."""
+    window_pages: int = 0
+    """Of the pool for layers with a window, or 0 if they use the main pool."""
+    window_reach: int = 0
+    """How many tokens before a row's position stay in that pool."""
+    row_window_pages: int = 0
+    state_slots: int = 0
 
     def row_bucket(self, rows: int) -> int:
         return min(_power_of_four(rows), self.rows)
@@ -134,10 +142,10 @@ def tree_sizes(rows: int, most_drafts: int, on_cpu: bool) -> list[tuple[int, int
 def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSettings) -> Sizes:
     replicas = count_replicas(model.mesh)
     wanted = settings.max_length or model.config.max_length
-    if wanted > (model.config.rope.max_length or wanted):
+    if wanted > (model.config.rope_limit or wanted):
         raise ValueError(
             f"max_length is {wanted}, but the dynamic RoPE of {model.info.name} ends at "
-            f"{model.config.rope.max_length} positions; use that many or fewer."
+            f"{model.config.rope_limit} positions; use that many or fewer."
         )
     with model.on_devices():
         on_cpu, branches = hardware() == "cpu", branches_are_free()
@@ -147,51 +155,58 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
         else:
             most, _ = max(tree_sizes(1, most, on_cpu))
         scratch = max(most, drafter.scratch_slots(most)) if drafter else 0
-        row_pages = -(-(wanted + scratch) // PAGE_SIZE)
-        rows = -(-(settings.batch_size or 0) // replicas) or (64 if on_cpu else 256)
-        page_bytes, back_ends = _describe_caches(model, drafter, settings.attention)
-        needed = page_bytes * row_pages * replicas if settings.max_length else 0
-        budget = settings.cache_bytes or default_cache_bytes(
-            model, drafter, "cpu" in back_ends, needed
+        lookahead = drafter.lookahead if drafter else 1
+        reach = (model.config.window or 0) + lookahead
+        # With a page for the window's uneven start, and room for drafts or a chunk's uneven end.
+        row_window_pages = 1 + _pages(reach + max(scratch + most + 2, PAGE_SIZE - 1))
+        demand = Demand(
+            rows=-(-(settings.batch_size or 0) // replicas) or (64 if on_cpu else 256),
+            row_pages=_pages(wanted + scratch),
+            row_window_pages=row_window_pages,
+            chunk_pages=_pages(_CPU_CHUNK if on_cpu else _CHUNK),
+            needs_whole_row=settings.max_length is not None,
         )
-    num_pages = min(budget // replicas // page_bytes, rows * row_pages)
-    max_length = min(wanted, num_pages * PAGE_SIZE - scratch)
-    if max_length < (settings.max_length or 2):
-        pages = row_pages if settings.max_length else -(-(2 + scratch) // PAGE_SIZE)
+        costs = CacheCosts.of(model, drafter, settings.attention)
+        if not settings.max_length:
+            needed = costs.least(demand._replace(row_pages=_pages(2 + scratch))) * replicas
+        else:
+            needed = costs.least(demand) * replicas
+        budget = settings.cache_bytes or default_cache_bytes(
+            model, drafter, "cpu" in costs.back_ends, needed if settings.max_length else 0
+        )
+    if budget < needed:
         source = "cache_bytes is" if settings.cache_bytes else "free memory allows a cache of"
         raise ValueError(
-            f"One request needs {pages * page_bytes * replicas:,} bytes of cache, but {source} "
-            f"{budget:,}. Raise cache_bytes or lower max_length."
+            f"One request needs {needed:,} bytes of cache, but {source} {budget:,}. "
+            "Raise cache_bytes or lower max_length."
         )
-    if agree(model.mesh, int("xla" in back_ends)) != ("xla" in back_ends):
+    has_xla, plan = "xla" in costs.back_ends, costs.plan(budget // replicas, demand)
+    if agree(model.mesh, int(has_xla)) != has_xla:
         raise RuntimeError("The hosts' attention kernels differ; pass attention='xla' on all.")
-    lookahead = drafter.lookahead if drafter else 1
-    limits = max_length, most, scratch, lookahead
-    kinds = on_cpu, branches, "xla" in back_ends and not branches
     return Sizes(
-        rows,
-        num_pages,
+        plan.rows,
+        plan.num_pages,
         PAGE_SIZE,
         replicas,
-        *limits,
-        *kinds,
-        back_ends,
-        num_pages * page_bytes * replicas,
+        max_length=min(wanted, plan.num_pages * PAGE_SIZE - scratch),
+        max_drafts=most,
+        scratch_slots=scratch,
+        lookahead=lookahead,
+        on_cpu=on_cpu,
+        branches=branches,
+        counts_blocks=has_xla and not branches,
+        back_ends=costs.back_ends,
+        cache_bytes=costs.total(plan) * replicas,
+        chunk=plan.chunk_pages * PAGE_SIZE,
+        window_pages=plan.window_pages,
+        window_reach=reach,
+        row_window_pages=row_window_pages,
+        state_slots=plan.state_slots,
     )
 
 
-def _describe_caches(
-    model: Decoder, drafter: Mixture | None, attention: str | None
-) -> tuple[int, frozenset[str]]:
-    """One page's bytes in all caches, and their attention back ends."""
-
-    def caches(pages: int) -> Any:
-        own = drafter.init_state(StateSizes(1, pages, PAGE_SIZE)) if drafter else ()
-        return model.init_cache(pages, PAGE_SIZE, attention), own
-
-    one, two = jax.eval_shape(lambda: (caches(1), caches(2)))
-    paged = filter(is_paged, jax.tree.leaves(one, is_leaf=is_paged))
-    return count_bytes(two) - count_bytes(one), frozenset(cache.implementation for cache in paged)
+def _pages(slots: int) -> int:
+    return -(-slots // PAGE_SIZE)
 
 
 def _power_of_four(at_least: int) -> int:

@@ -11,6 +11,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention import RaggedBatch, is_paged
+from specjax.attention.layer_state import AcceptedPath, Forks, commit, is_layer_state
 from specjax.decoding.scorer import PackedBatch, TargetScorer, pack, score_prompts
 from specjax.decoding.sizes import Sizes, StepShape
 from specjax.drafters import DraftContext, Mixture, TargetPass
@@ -45,6 +46,8 @@ class Rows(NamedTuple):
     wants_prompt_logprobs: Bool[AnyArray, " B"]
     page_table: Int[AnyArray, "B P"]
     prices: Float[AnyArray, " total_drafts"]
+    window_table: Int[AnyArray, "B P"] | None = None
+    state_slots: Int[AnyArray, "B 2"] | None = None
 
 
 class Arrivals(NamedTuple):
@@ -59,6 +62,8 @@ class Arrivals(NamedTuple):
     shared_pages: Int[AnyArray, " n"]
     """The page in which a reused prefix ends, to be copied to the request's own."""
     own_pages: Int[AnyArray, " n"]
+    shared_window_pages: Int[AnyArray, " n"]
+    own_window_pages: Int[AnyArray, " n"]
     tokens: Int[AnyArray, "n block"]
 
 
@@ -75,8 +80,9 @@ def empty_state(
     target: Decoder, drafter: Mixture | None, sizes: Sizes, attention: str | None
 ) -> State:
     zeros = jnp.zeros(sizes.rows, jnp.int32)
+    pools = {"window_pages": sizes.window_pages, "state_slots": sizes.state_slots}
     return State(
-        cache=target.init_cache(sizes.num_pages, sizes.page_size, attention),
+        cache=target.init_cache(sizes.num_pages, sizes.page_size, attention, **pools),
         drafter=drafter.init_state(sizes) if drafter else (),
         history=TokenHistory(jnp.zeros((sizes.rows, sizes.max_length), jnp.int32), zeros, zeros),
         cached_lengths=zeros,
@@ -94,15 +100,18 @@ def with_live_blocks(state: State, blocks: int | None) -> State:
 
 
 def admit(drafter: Mixture | None, state: State, new: Arrivals) -> State:
-    """Writes the arrivals' text, and copies a page for each in every cache, drafters' included."""
+    """Writes the arrivals' text, and forks every layer's state for them, drafters' included."""
 
     def put(held: Array, values: Array) -> Array:
         return held.at[new.seats].set(values, mode="drop")
 
+    forks = Forks(
+        (new.shared_pages, new.own_pages), (new.shared_window_pages, new.own_window_pages)
+    )
     cache, drafter_state = jax.tree.map(
-        lambda node: node.copy_pages(new.shared_pages, new.own_pages) if is_paged(node) else node,
+        lambda node: node.fork(forks) if is_layer_state(node) else node,
         (state.cache, state.drafter),
-        is_leaf=is_paged,
+        is_leaf=is_layer_state,
     )
     taken, old = put(jnp.zeros_like(state.ended), jnp.bool_(True)), state.history
     # Whole blocks, since a TPU scatters single elements slowly.
@@ -147,7 +156,7 @@ def step(
     if drafter is not None and shape.drafts:
         with jax.named_scope("propose"):
             proposed, drafter_state = drafter.get_spec_proposals(
-                drafter_state, context, shape.drafts
+                drafter_state, replace(context, target_cache=state.cache), shape.drafts
             )
             proposals, origins = select_drafts(proposed, context, rows.prices)
             lags, dropped = drafter.lags(drafter_state, context), drafter.drops(proposed, context)
@@ -162,7 +171,14 @@ def step(
         sizes = shape.reads + drafts, shape.rows + drafts, limit
         packed = pack(context, rows.reads, proposals, *sizes)
         scorer = TargetScorer(drafter.taps if drafter else ())
-        scores, states = scorer.score_proposals(state.cache, context, proposals, packed)
+        batch = replace(
+            packed.batch,
+            window_table=rows.window_table,
+            state_slots=rows.state_slots,
+            trunk_limit=None if shape.kind == "prefill" else 1,
+        )
+        in_place = replace(packed, batch=batch)
+        scores, states = scorer.score_proposals(state.cache, context, proposals, in_place)
         is_prompt = packed.batch.valid & ~rows.decoding[packed.batch.rows]
         prompt_logprobs = top_ids = top_logprobs = None
         if shape.kind == "prefill":
@@ -179,8 +195,11 @@ def step(
 
     with jax.named_scope("commit"):
         cache = states.cache
-        if proposals.parents is not None:
-            cache = _move_path_into_line(cache, context, verdict)
+        if batch.tree_limit:
+            accepted_drafts = verdict.slots[:, 1:] - 1, jnp.maximum(verdict.counts - 1, 0)
+            is_chain = proposals.parents is None
+            path = AcceptedPath(batch, context.history.lengths, *accepted_drafts, is_chain)
+            cache = commit(cache, path)
         state = _append(replace(state, cache=cache), context, rows, verdict)
         if drafter is not None:
             after = _context(shape, target, state, sampling, rows)
@@ -231,16 +250,8 @@ def _context(
         max_drafts=jnp.where(rows.decoding & (max_depth > 0), affordable, 0),
         max_depth=max_depth,
         prices=rows.prices,
+        window_table=rows.window_table,
     )
-
-
-def _move_path_into_line(cache: Cache, context: DraftContext, verdict: Verdict) -> Cache:
-    """Copies the accepted drafts' keys and values to the slots of their positions."""
-    roots = context.history.lengths[:, None] - 1
-    depths = jnp.arange(1, verdict.slots.shape[1])
-    targets = roots + depths
-    sources = jnp.where(depths < verdict.counts[:, None], roots + verdict.slots[:, 1:], targets)
-    return cache[0].move_all(cache, context.page_table, sources, targets)
 
 
 def _append(state: State, context: DraftContext, rows: Rows, verdict: Verdict) -> State:

@@ -1,7 +1,7 @@
 """A smaller language model with the target's tokenizer, as a drafter."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.attention import PagedCache, RaggedBatch
+from specjax.attention import RaggedBatch
 from specjax.checkpoints import Checkpoint, load_model
 from specjax.drafters.interface import (
     DraftContext,
@@ -28,9 +28,10 @@ from specjax.drafters.trees import (
 )
 from specjax.hardware import hardware, repeat
 from specjax.models import Decoder
+from specjax.models.decoder import Cache
+from specjax.recurrent import GrowingTree, RecurrentState
 from specjax.structures import SpeculativeProposals
 
-Cache = tuple[PagedCache, ...]
 _NEW = -1
 _PASSES_PER_CALL = 2  # At least, as a rule, for a drafter that is worth asking.
 
@@ -45,12 +46,13 @@ class DraftModelState:
     """How many of its request's tokens the cache holds; -1 until the request's first step."""
     whole: Bool[Array, " pages"]
     """The pages that are read to their end, and so serve any request that shares them."""
+    page_size: int = field(metadata={"static": True})
 
 
 class DraftModel(SpeculativeProposer):
     """Drafts a best-first tree, or a chain with `top_k=1`, in one pass of the model per round."""
 
-    create_cache: Callable[[int, int], Cache]
+    create_cache: Callable[..., Cache]
 
     def __init__(
         self, model: Checkpoint | Decoder, *, depth: int | None = None, top_k: int | None = None
@@ -61,7 +63,7 @@ class DraftModel(SpeculativeProposer):
 
     def bind(self, target: Decoder, options: DrafterOptions) -> "DraftModel":
         model, shape = self.model, self.shape
-        if model is None or _is_target(model, target):
+        if model is None or is_target(model, target):
             # The target is never wrong about itself, so there is nothing to branch on.
             model, shape = None, replace(shape, top_k=shape.top_k or 1)
         else:
@@ -80,8 +82,9 @@ class DraftModel(SpeculativeProposer):
         return self.shape.scratch_slots(budget)
 
     def init_state(self, sizes: StateSizes) -> DraftModelState:
-        cache = self.create_cache(sizes.num_pages, sizes.page_size)
-        return DraftModelState(cache, jnp.full(sizes.rows, _NEW), jnp.zeros(sizes.num_pages, bool))
+        cache = self.create_cache(sizes.num_pages, sizes.page_size, state_slots=sizes.rows)
+        read, whole = jnp.full(sizes.rows, _NEW), jnp.zeros(sizes.num_pages, bool)
+        return DraftModelState(cache, read, whole, sizes.page_size)
 
     def reset_rows(self, state: DraftModelState, rows: Bool[Array, " seats"]) -> DraftModelState:
         return replace(state, read=jnp.where(rows, _NEW, state.read))
@@ -91,13 +94,14 @@ class DraftModel(SpeculativeProposer):
     ) -> DraftModelState:
         kept = jnp.diff(seen.kept_batch.row_starts)
         state = _start_requests(state, context, context.cached_lengths - kept, kept > 0)
+        model = self.model or context.target
         if seen.prompt_top_ids is not None and seen.drafting:
-            model = self.model or context.target
             prompting = (kept > 0) & seen.is_prompt[seen.batch.row_starts[:-1]]
             wanted = prompting & (context.history.lengths <= _limit(model))
             until = jnp.where(wanted, context.cached_lengths, 0)
             state, _ = _catch_up(model, state, context, until, len(seen.token_ids))
-        return _mark_whole_pages(state, context, kept > 0)
+        # A recurrent state cannot be cut back to a prefix, so such a model reads each text anew.
+        return state if model.config.is_recurrent else _mark_whole_pages(state, context, kept > 0)
 
     def get_spec_proposals(
         self, state: DraftModelState, context: DraftContext, budget: int
@@ -116,11 +120,18 @@ class DraftModel(SpeculativeProposer):
 
         def predict(cache: Cache, level: Level) -> tuple[Prediction, Cache]:
             batch = level.batch(context.page_table, lengths - 1)
-            normed, cache = _forward(model, level.pack(level.frontier.token_ids), batch, cache)
+            token_ids = level.pack(level.frontier.token_ids)
+            normed, cache = _forward(model, context, token_ids, batch, cache)
             return prediction(level.unpack(model.logits(normed))), cache
 
         root = prediction(model.logits(roots)[:, None])
-        proposals, cache = draft_tree(context, budget, self.shape, root, predict, state.cache)
+        room = len(lengths), max(self.scratch_slots(budget), 1)
+        cache = tuple(
+            GrowingTree.on(own, *room) if isinstance(own, RecurrentState) else own
+            for own in state.cache
+        )
+        proposals, cache = draft_tree(context, budget, self.shape, root, predict, cache)
+        cache = tuple(own.state if isinstance(own, GrowingTree) else own for own in cache)
         return proposals, replace(state, cache=cache)
 
     def lags(self, state: DraftModelState, context: DraftContext) -> Bool[Array, ""]:
@@ -129,7 +140,7 @@ class DraftModel(SpeculativeProposer):
         return 2 * behind.sum() > wanted.sum()
 
 
-def _is_target(model: Checkpoint | Decoder, target: Decoder) -> bool:
+def is_target(model: Checkpoint | Decoder, target: Decoder) -> bool:
     if isinstance(model, Decoder):
         return model is target
     folder = target.info.folder
@@ -183,7 +194,7 @@ def _check_tokenizers(model: Decoder, target: Decoder) -> None:
 
 
 def _limit(model: Decoder) -> int:
-    return min(model.config.max_length, model.config.rope.max_length or model.config.max_length)
+    return min(model.config.max_length, model.config.rope_limit or model.config.max_length)
 
 
 def _catch_up_size(rows: int, budget: int) -> int:
@@ -192,9 +203,14 @@ def _catch_up_size(rows: int, budget: int) -> int:
 
 
 def _forward(
-    model: Decoder, token_ids: Int[Array, " T"], batch: RaggedBatch, cache: Cache
+    model: Decoder,
+    context: DraftContext,
+    token_ids: Int[Array, " T"],
+    batch: RaggedBatch,
+    cache: Cache,
 ) -> tuple[Float[Array, "T H"], Cache]:
     known = jnp.where(token_ids < model.config.vocab_size, token_ids, 0)
+    batch = replace(batch, state_slots=jnp.stack([context.seats] * 2, axis=1))
     normed, _, cache = model.forward(known, batch, cache)
     return normed, cache
 
@@ -215,13 +231,14 @@ def _catch_up(
         counts = jnp.clip(size - (missing * (turns < turns[:, None])).sum(-1), 0, missing)
         batch = RaggedBatch.causal(counts, read, context.page_table, size)
         token_ids = context.history.tokens[batch.rows, batch.slots]
-        normed, cache = _forward(model, token_ids, batch, cache)
+        normed, cache = _forward(model, context, token_ids, batch, cache)
         last = jnp.where(counts[:, None] > 0, normed[batch.row_starts[1:] - 1], last)
         return cache, read + counts, last
 
     wanted, before = until > 0, state.read[context.seats]
     # The last token is read even if the cache holds it, for its state.
-    read = jnp.where(wanted, jnp.minimum(before, until - 1), 0)
+    again = 0 if model.config.is_recurrent else until - 1
+    read = jnp.where(wanted, jnp.where(before < until, before, again), 0)
     last = jnp.zeros((len(until), model.config.hidden_size), model.dtype)
     cache, read, last = repeat(
         lambda carry: (carry[1] < until).any(), read_more, (state.cache, read, last), count=1
@@ -231,7 +248,7 @@ def _catch_up(
 
 
 def _page_ends(state: DraftModelState, context: DraftContext) -> Int[Array, " P"]:
-    return state.cache[0].page_size * jnp.arange(1, context.page_table.shape[1] + 1)
+    return state.page_size * jnp.arange(1, context.page_table.shape[1] + 1)
 
 
 def _start_requests(

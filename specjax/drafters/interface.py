@@ -70,6 +70,10 @@ class DraftContext:
     """The value that the batch's r-th best node must beat to be verified."""
     calibration: Calibration | None = None
     """This drafter's record so far."""
+    target_cache: tuple[Any, ...] = ()
+    """To be read, and only while proposing."""
+    window_table: Int[Array, "B P"] | None = None
+    """The `page_table` of those of the target's caches that slide."""
 
     def up_to(self, positions: int, ready: Bool[Array, " B"] | bool = True) -> DraftContext:
         """Without drafts past a drafter's own `positions`, or for rows that are not `ready`."""

@@ -26,9 +26,7 @@ _METHODS = {
     **dict.fromkeys(("eagle3", "dflash", "dflash2", "dspark", "multilayereagle"), _CHECKPOINT),
     **dict.fromkeys(("draft", "draftmodel", "standalone", "assistant"), _CHECKPOINT),
     **dict.fromkeys(("none", "off", "plain"), _PLAIN),
-    **dict.fromkeys(
-        ("mtp", "nextn", "deepseekmtp"), "for a model's own MTP modules, name it as its own drafter"
-    ),
+    **dict.fromkeys(("mtp", "nextn", "deepseekmtp"), "our name for a model's own modules is 'mtp'"),
     **dict.fromkeys(
         ("eagle", "eagle2", "medusa", "mlpspeculator"),
         "that method is not supported; pass the hub name or folder of an EAGLE-3 or DFlash drafter",
@@ -42,25 +40,28 @@ def load_drafter(
     """A proposer with a chosen shape, for `drafter=`. Its weights are loaded with the engine.
 
     Args:
-        name: `"lookup"`, a hub name or folder whose config tells its kind, or a loaded model.
+        name: `"lookup"`, `"mtp"` for the target's own modules, `"auto"` for both where it has
+            them, a hub name or folder whose config tells its kind, or a loaded model.
         depth: The most drafts on one path. None deepens the tree for as long as that pays.
         top_k: The most children of a node, so that 1 gives a chain. None leaves it to their values.
     """
     if isinstance(name, Decoder):
         return DraftModel(name, depth=depth, top_k=top_k)
-    if name == "lookup":
-        return LookupDrafter(depth=depth, top_k=top_k)
+    # The learned drafters are built on this package's modules.
+    from specjax.drafters.learned import is_learned, load_learned
+    from specjax.drafters.own import DefaultDrafter, NamedModel, OwnModules
+
+    methods = {"auto": DefaultDrafter, "lookup": LookupDrafter, "mtp": OwnModules}
+    if isinstance(name, str) and name in methods and (name == "lookup" or not os.path.isdir(name)):
+        return methods[name](depth=depth, top_k=top_k)
     try:
         _refuse_method(name)
         checkpoint = Checkpoint(name)
     except ValueError as error:
         raise ValueError(f"the drafter is neither 'lookup' nor a checkpoint: {error}") from None
-    # The learned drafters are built on this package's modules.
-    from specjax.drafters.learned import is_learned, load_learned
-
     if is_learned(checkpoint):
         return load_learned(checkpoint, depth=depth, top_k=top_k)
-    return DraftModel(checkpoint, depth=depth, top_k=top_k)
+    return NamedModel(checkpoint, depth=depth, top_k=top_k)
 
 
 def as_proposer(drafter: Drafter) -> Mixture:

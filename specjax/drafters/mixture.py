@@ -60,11 +60,12 @@ class Mixture(SpeculativeProposer):
         self.max_drafts = sum(limits) if all(limits) else None
 
     def bind(self, target: Decoder, options: DrafterOptions) -> "Mixture":
-        options = replace(options, alone=len(self.members) == 1)
+        options = replace(options, alone=options.alone and len(self.members) == 1)
         members = [member.bind(target, options) for member in self.members]
         for member, bound in zip(self.members, members):
             _check_member(type(member).__name__, bound, target)
-        return Mixture(members, options.chains)
+        each = (bound.members if isinstance(bound, Mixture) else [bound] for bound in members)
+        return Mixture([member for group in each for member in group], options.chains)
 
     def line_ups(self) -> list[Members]:
         """The sets of members worth timing: all, all but one with a cost, and those without any."""

@@ -10,16 +10,14 @@ from specjax.cpu.launch import Kernel
 from specjax.cpu.native import address, at, copy, fill_zeros, inline, prefetch, stack_array
 from specjax.cpu.tiles import INT8_UNIT, ONE_PASS_ROWS, inputs_per_word, multiply_rows
 from specjax.cpu.vectors import (
-    broadcast,
-    fma,
     gelu,
     is_zero,
-    lane_sum,
     load,
     round_like,
     silu,
     store,
     store_exact,
+    sum_of_squares,
 )
 
 # A task multiplies one block of rows with one panel. A block is its first row, size and group.
@@ -90,11 +88,7 @@ def _stage(call: Any, first: int, count: int) -> None:
 
 @inline
 def _inverse_rms(x: Any, width: int, eps: float) -> float:
-    squares = broadcast(0.0)
-    for k in range(0, width, LANES):
-        value = load(x, k)
-        squares = fma(value, value, squares)
-    return 1.0 / math.sqrt(lane_sum(squares) / width + eps)
+    return 1.0 / math.sqrt(sum_of_squares(x, width) / width + eps)
 
 
 def multiply_block(call: Any, task: int) -> None:

@@ -13,7 +13,7 @@ from specjax.hardware import hardware, is_gpu, precision_for, predates_ampere
 from specjax.linear.int8 import INT8_LIMIT, Int8Weight
 
 Activation = Literal["silu", "gelu"]
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu": partial(jax.nn.gelu, approximate=True)}
+ACTIVATIONS: dict[str, Any] = {"silu": jax.nn.silu, "gelu": partial(jax.nn.gelu, approximate=True)}
 
 _DIGITS, _BASE = 3, 2 * INT8_LIMIT
 _MANY_ROWS = 512  # With fewer, widening a weight for one product costs more than it saves.

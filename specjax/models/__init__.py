@@ -1,11 +1,13 @@
 """One decoder for every target family, and the layers that drafters share with it."""
 
 from specjax.attention.rotary import Angles
-from specjax.models.config import ExpertConfig, LayerConfig, ModelConfig
-from specjax.models.decoder import Decoder, DecoderLayer, ModelInfo
-from specjax.models.layers import MLP, Attention, Linear, RMSNorm
+from specjax.models.blocks import DecoderLayer
+from specjax.models.config import AttentionConfig, ExpertConfig, LayerConfig, ModelConfig
+from specjax.models.decoder import Decoder, ModelInfo
+from specjax.models.layers import MLP, Linear, RMSNorm
 from specjax.models.memory import count_bytes, free_bytes, total_bytes
 from specjax.models.rope import Rope
+from specjax.models.self_attention import Attention
 from specjax.models.specs import WeightSpec, tensor_shapes
 from specjax.models.weights import (
     Placement,
@@ -19,6 +21,7 @@ __all__ = [
     "MLP",
     "Angles",
     "Attention",
+    "AttentionConfig",
     "Decoder",
     "DecoderLayer",
     "ExpertConfig",

@@ -1,5 +1,6 @@
 """The decoder: whole sequences for scoring and training, and flat tokens over a paged cache."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -15,22 +16,23 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from specjax import attention
-from specjax.attention import PAGE_SIZE, PagedCache, RaggedBatch
+from specjax.attention import PAGE_SIZE, RaggedBatch
 from specjax.attention.ragged import pad_tokens
-from specjax.attention.rotary import Angles, Heads
+from specjax.attention.rotary import Heads
 from specjax.attention.sharding import constrain
 from specjax.hardware import round_up, token_multiple
 from specjax.linear import Weight, matmul, take_rows
-from specjax.models.config import LayerConfig, ModelConfig
-from specjax.models.experts import MixtureOfExperts
-from specjax.models.layers import MLP, Attention, Linear, RMSNorm
+from specjax.models.blocks import CacheSizes, DecoderLayer, LayerInputs
+from specjax.models.config import ModelConfig
+from specjax.models.layers import Linear, RMSNorm
 from specjax.models.sharding import call_on_mesh, shard_rows, split_axes, use_devices
 from specjax.models.weights import Placement
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-Cache = tuple[PagedCache, ...]
+Cache = tuple[Any, ...]
+"""A `LayerState` for each layer that has its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,69 +45,9 @@ class ModelInfo:
     generation_config: dict[str, Any] = field(default_factory=dict, repr=False)
     eos_token_ids: tuple[int, ...] = ()
     checkpoint_config: dict[str, Any] = field(default_factory=dict, repr=False)
-
-
-class DecoderLayer(nnx.Module):
-    """Attention and then an MLP or experts, each on the normed stream and added to it.
-
-    Its two passes are jitted on their own, so that layers of one shape are traced once.
-    """
-
-    def __init__(
-        self, name: str, config: ModelConfig, layer: LayerConfig, **attention_options: Any
-    ) -> None:
-        hidden, eps = config.hidden_size, config.rms_norm_eps
-        self.input_layernorm = RMSNorm(f"{name}.input_layernorm", hidden, eps)
-        self.self_attn = Attention(
-            f"{name}.self_attn", config, owns_kv=layer.owns_kv, **attention_options
-        )
-        self.post_attention_layernorm = RMSNorm(f"{name}.post_attention_layernorm", hidden, eps)
-        self.mlp = (
-            MixtureOfExperts(f"{name}.mlp", config, layer.experts)
-            if layer.experts
-            else MLP(f"{name}.mlp", hidden, layer.intermediate_size, bias=config.mlp_bias)
-        )
-        self.owns_kv = layer.owns_kv
-
-    def finish(
-        self,
-        x: Float[Array, "*tokens hidden"],
-        attended: Heads,
-        mesh: Mesh | None = None,
-        tokens: int | None = None,
-    ) -> Float[Array, "*tokens hidden"]:
-        """All that follows attention, on the residual stream `x`. Past `tokens` it is padding."""
-        x = self.self_attn.output(attended, residual=x)
-        if isinstance(self.mlp, MixtureOfExperts):
-            return self.mlp(self.post_attention_layernorm(x), residual=x, mesh=mesh, most=tokens)
-        return self.mlp(x, norm=self.post_attention_layernorm, residual=x)
-
-    @jax.jit
-    def forward(
-        self, x: Float[Array, "T hidden"], angles: Angles, batch: RaggedBatch, cache: PagedCache
-    ) -> tuple[Float[Array, "T hidden"], PagedCache]:
-        attended, cache = self.self_attn.over_cache(
-            x, angles, batch, cache, norm=self.input_layernorm
-        )
-        return self.finish(x, attended, cache.mesh, batch.most_tokens), cache
-
-    @partial(jax.jit, static_argnames="mesh")
-    def __call__(
-        self,
-        x: Float[Array, "B T hidden"],
-        angles: Angles,
-        mask: Any,
-        shared_kv: tuple[Heads, ...] = (),
-        mesh: Mesh | None = None,
-    ) -> tuple[Float[Array, "B T hidden"], tuple[Heads, ...]]:
-        """Whole sequences, causal without a mask. Also gives the K and V that it attended to."""
-        if self.owns_kv:
-            q, k, v = self.self_attn.project(x, angles, norm=self.input_layernorm)
-        else:
-            q, (k, v) = self.self_attn.query(x, angles, norm=self.input_layernorm), shared_kv
-        config = attention.FlashAttentionConfig(is_causal=mask is None)
-        attended = attention.flash_attention(q, k, v, config, mask=mask, mesh=mesh)
-        return shard_rows(self.finish(x, attended, mesh), mesh), (k, v)
+    mtp_checkpoint: Any = field(default=None, repr=False)
+    """The checkpoint with its modules for multi-token prediction, if it has any."""
+    is_random: bool = False
 
 
 class Decoder(nnx.Module):
@@ -119,10 +61,11 @@ class Decoder(nnx.Module):
         tied, vocab = config.tie_word_embeddings, config.vocab_size
         self.embed_tokens = table({"model.embed_tokens": vocab}, form="matrix" if tied else "array")
         self.layers = nnx.List(
-            DecoderLayer(f"model.layers.{i}", config, layer)
+            (layer.module or DecoderLayer)(f"model.layers.{i}", config, layer)
             for i, layer in enumerate(config.layers)
         )
-        self.norm = RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps)
+        self.norm = RMSNorm("model.norm", config)
+        self.layer_inputs = config.layer_inputs and config.layer_inputs.blueprint(config)
         self.lm_head = None if tied else table({"lm_head": vocab})
 
     @property
@@ -149,13 +92,18 @@ class Decoder(nnx.Module):
     def embed(self, token_ids: Int[Array, "*tokens"]) -> Float[Array, "*tokens hidden"]:
         return take_rows(self.embed_tokens.weight.get_value(), token_ids).astype(self.dtype)
 
+    def first_stream(self, token_ids: Int[Array, "*tokens"]) -> Float[Array, "*tokens hidden"]:
+        """The embedding as the first layer gets it."""
+        embedded, scale = self.embed(token_ids), self.config.embedding_scale
+        return embedded if scale == 1 else embedded * jnp.asarray(scale, self.dtype)
+
     def logits(self, normed: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
         """Float32 logits, with the whole vocabulary on each device."""
 
         def by_rows(mesh: Any) -> PartitionSpec:
             return PartitionSpec(split_axes(mesh, "rows", len(normed)))
 
-        apply = partial(apply_head, mesh=self.mesh)
+        apply = partial(apply_head, mesh=self.mesh, cap=self.config.logit_cap)
         return call_on_mesh(self.mesh, apply, self.head, normed, out=by_rows)
 
     def __call__(self, token_ids: Int[ArrayLike, "B T"], *, taps: Sequence[int] = ()) -> Any:
@@ -193,26 +141,41 @@ class Decoder(nnx.Module):
         self, token_ids: Array, positions: Array | None, documents: Array | None, taps: tuple
     ) -> tuple[Array, Array]:
         rows, length = token_ids.shape
-        angles = self.config.rope(jnp.arange(length) if positions is None else positions)
-        windows = dict.fromkeys(layer.window for layer in self.config.layers)
-        masks = {window: _block_mask(window, documents, rows, length) for window in windows}
-        states = [shard_rows(self.embed(token_ids), self.mesh)]
-        kv: tuple[Heads, ...] = ()
-        for layer, config in zip(self.layers, self.config.layers):
-            shared_kv = () if config.owns_kv else kv
-            x, kv = layer(states[-1], angles, masks[config.window], shared_kv, mesh=self.mesh)
+        states = [shard_rows(self.first_stream(token_ids), self.mesh)]
+        places = jnp.arange(length) if positions is None else positions
+        inputs = self._inputs(token_ids, states[0], places)
+        mask_of = functools.cache(lambda window: _block_mask(window, documents, rows, length))
+        keys_and_values: list[tuple[Heads, ...]] = []
+        for layer, config, own in zip(self.layers, self.config.layers, inputs):
+            mask = mask_of(config.window) if config.attention else documents
+            shared = () if config.kv_source is None else keys_and_values[config.kv_source]
+            x, kv = layer(states[-1], own, mask, shared, mesh=self.mesh)
             states.append(x)
+            keys_and_values.append(kv)
         return self.norm(states[-1]), _stack_taps(states, taps)
 
     def init_cache(
-        self, num_pages: int, page_size: int = PAGE_SIZE, implementation: str | None = None
+        self,
+        num_pages: int,
+        page_size: int = PAGE_SIZE,
+        implementation: str | None = None,
+        *,
+        window_pages: int = 0,
+        state_slots: int = 1,
     ) -> Cache:
-        """An empty pool for each layer that owns keys and values. It can be traced."""
-        shape = num_pages, page_size, self.config.num_kv_heads, self.config.head_dim
+        """The empty state of each layer that has its own. It can be traced.
+
+        With `window_pages`, layers with a window have a pool of that size, and need a batch's
+        `window_table`. A recurrent layer keeps `state_slots` states.
+        """
+        sizes = CacheSizes(num_pages, page_size, window_pages, state_slots)
+        options = {"dtype": self.dtype, "implementation": implementation, "mesh": self.mesh}
         with self.on_devices():
+            pairs = zip(self.layers, self.config.layers)
             return tuple(
-                PagedCache.create(*shape, self.dtype, implementation=implementation, mesh=self.mesh)
-                for _ in range(self.config.num_kv_layers)
+                layer.create_state(sizes, config.window, **options)
+                for layer, config in pairs
+                if config.kv_source is None
             )
 
     def forward(
@@ -223,25 +186,35 @@ class Decoder(nnx.Module):
         *,
         taps: Sequence[int] = (),
     ) -> tuple[Float[Array, "T hidden"], Float[Array, "taps T hidden"], Cache]:
-        """Reads flat tokens into the cache. Gives the normed last state and the tapped ones."""
-        taps, pools, owner = self._checked_taps(taps), list(cache), -1
+        """Reads flat tokens into the cache. Gives the normed last state and the tapped ones.
+
+        After a batch with trees, the cache needs `layer_state.commit`.
+        """
+        taps, held = self._checked_taps(taps), list(cache)
         with self.on_devices():
             tokens, size = len(token_ids), round_up(len(token_ids), token_multiple())
             token_ids, batch = pad_tokens(token_ids, size), batch.padded(size)
-            angles = self.config.rope(batch.positions)
-            windows = dict.fromkeys(layer.window for layer in self.config.layers)
-            batches = {window: batch.windowed(window) for window in windows}
             # Products skip padding that is zero.
-            embedded = jnp.where(batch.valid[:, None], self.embed(token_ids), 0)
+            embedded = jnp.where(batch.valid[:, None], self.first_stream(token_ids), 0)
             states = [constrain(embedded, self.mesh, PartitionSpec())]
-            for layer, config in zip(self.layers, self.config.layers):
-                owner += config.owns_kv
-                x, pools[owner] = layer.forward(
-                    states[-1], angles, batches[config.window], pools[owner]
+            inputs = self._inputs(token_ids, states[0], batch.positions)
+            within = functools.cache(batch.windowed)
+            for index, (layer, config) in enumerate(zip(self.layers, self.config.layers)):
+                own = self.config.state_index(index)
+                x, held[own] = layer.forward(
+                    states[-1], inputs[index], within(config.window), held[own]
                 )
                 states.append(constrain(x, self.mesh, PartitionSpec()))
             normed, tapped = self.norm(states[-1]), _stack_taps(states, taps)
-            return normed[:tokens], tapped[:, :tokens], tuple(pools)
+            return normed[:tokens], tapped[:, :tokens], tuple(held)
+
+    def _inputs(self, token_ids: Array, stream: Array, positions: Array) -> list[LayerInputs]:
+        layers, angles = self.config.layers, functools.cache(lambda rope: rope(positions))
+        extras = self.layer_inputs(token_ids, stream) if self.layer_inputs else [None] * len(layers)
+        return [
+            LayerInputs(layer.attention and angles(layer.attention.rope), extra)
+            for layer, extra in zip(layers, extras)
+        ]
 
     def _checked_taps(self, taps: Sequence[int]) -> tuple[int, ...]:
         last = self.config.num_layers
@@ -258,7 +231,7 @@ class Decoder(nnx.Module):
             raise ValueError(
                 f"token_ids is {ids.dtype} of shape {ids.shape}; pass integers [rows, length]"
             )
-        vocab, limit = self.config.vocab_size, self.config.rope.max_length
+        vocab, limit = self.config.vocab_size, self.config.rope_limit
         if readable and not 0 <= ids.min() <= ids.max() < vocab:
             raise ValueError(
                 f"token_ids run from {ids.min()} to {ids.max()}; the vocabulary is 0 to {vocab - 1}"
@@ -268,18 +241,25 @@ class Decoder(nnx.Module):
         return ids
 
 
-@partial(jax.jit, static_argnames="mesh")
+@partial(jax.jit, static_argnames=("mesh", "cap"))
 def apply_head(
-    head: Weight, hidden: Float[Array, "*tokens width"], mesh: Mesh | None = None
+    head: Weight,
+    hidden: Float[Array, "*tokens width"],
+    mesh: Mesh | None = None,
+    cap: float | None = None,
 ) -> Float[Array, "*tokens vocab"]:
     """Float32 logits. With `mesh` they end up whole on each device; a loss leaves them split."""
     if mesh is None:
-        return matmul(hidden, head, out_dtype=jnp.float32)
-    logits = apply_head(head, hidden.reshape(-1, hidden.shape[-1]))
+        return soft_cap(matmul(hidden, head, out_dtype=jnp.float32), cap)
+    logits = apply_head(head, hidden.reshape(-1, hidden.shape[-1]), cap=cap)
     # Told only that the logits end up whole, XLA would gather the weights instead.
     split = PartitionSpec(*map(partial(split_axes, mesh), ("rows", "vocab"), logits.shape))
     logits = shard_rows(constrain(logits, mesh, split), mesh)
     return logits.reshape(*hidden.shape[:-1], logits.shape[-1])
+
+
+def soft_cap(logits: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 def _block_mask(window: int | None, documents: Array | None, rows: int, length: int) -> Any:

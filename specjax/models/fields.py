@@ -18,6 +18,7 @@ class Fields:
         if not isinstance(values, Mapping):
             raise ValueError(f"{name} is {values!r}; it must be a JSON object")
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
@@ -53,6 +54,9 @@ class Fields:
             raise ValueError(f"{key} is {value!r}; it must be a positive number")
         return float(value)
 
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if key in self else None
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if value not in (True, False):
@@ -63,6 +67,21 @@ class Fields:
         """Refuses a feature that the decoder lacks, unless the config leaves it off."""
         if self.values.get(key, supported) != supported:
             raise ValueError(f"{key} is {self.values[key]!r}; only {supported!r} is supported")
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The language model's keys, also where they are a section of a multimodal config."""
+    if config.get("text_config") is None:
+        return config
+    inner, outer = Fields(config["text_config"], "text_config"), Fields(config)
+    tied = {"tie_word_embeddings": True} if outer.flag("tie_word_embeddings") else {}
+    return {
+        **config,
+        **inner.values,
+        **tied,
+        "model_type": config.get("model_type"),
+        "text_config": None,
+    }
 
 
 def _checked_size(key: str, value: Any, least: int, most: int) -> int:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 from specjax.attention.rotary import Angles
 from specjax.models.fields import Fields
 
-ROPE_KINDS = ("default", "linear", "llama3", "yarn", "dynamic")
+ROPE_KINDS = ("default", "linear", "llama3", "yarn", "dynamic", "proportional")
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,31 @@ class Rope:
         return jax.lax.optimization_barrier(Angles(cos, sin))
 
     @classmethod
-    def from_dict(cls, config: Mapping[str, Any], head_dim: int, max_length: int) -> "Rope":
-        """Reads the RoPE keys of a config in the spelling of transformers 4 or 5."""
+    def from_dict(
+        cls, config: Mapping[str, Any], head_dim: int, max_length: int, *, partial: bool = False
+    ) -> "Rope":
+        """Reads the RoPE keys of a config in the spelling of transformers 4 or 5.
+
+        Only a `partial` family may turn fewer channels than its heads have.
+        """
         key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         inherited = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
         scaling = Fields(inherited | Fields(config.get(key) or {}, key).values)
         if any(isinstance(value, Mapping) for value in scaling.values.values()):
-            raise ValueError(f"{key} is given by type of layer; only one RoPE for all is supported")
-        scaling.require("partial_rotary_factor", 1)
+            raise ValueError(f"{key} is given by type of layer, but this family has one RoPE")
         kind = scaling.get("rope_type", scaling.get("type", "default"))
         if kind not in ROPE_KINDS:
             raise ValueError(f"{key} is of the kind {kind!r}; use one of {', '.join(ROPE_KINDS)}")
 
+        if not partial and kind != "proportional":
+            scaling.require("partial_rotary_factor", 1)
+        share = scaling.number("partial_rotary_factor", 1)
+        turning = int(head_dim * min(share, 1)) // 2
+        if share > 1 or turning < 2:
+            raise ValueError(
+                f"partial_rotary_factor is {share:g}; it must turn 4 to {head_dim} channels"
+            )
+        head_dim = head_dim if kind == "proportional" else 2 * turning
         theta = scaling.number("rope_theta", 10000)
         has_alpha = kind == "dynamic" and bool(scaling.get("alpha", 0))
         if has_alpha:
@@ -55,6 +68,9 @@ class Rope:
         magnitude = 1.0
         if kind == "linear":
             frequencies /= scaling.number("factor")
+        elif kind == "proportional":
+            frequencies /= scaling.number("factor", 1)
+            frequencies[turning:] = 0
         elif kind == "llama3":
             frequencies *= _llama3_factors(scaling, original * frequencies / (2 * math.pi))
         elif kind == "yarn":

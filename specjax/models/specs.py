@@ -6,7 +6,7 @@ random or abstractly, so names, shapes and sharding are each stated once.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,8 +24,10 @@ class WeightSpec:
     """The name and shape of each tensor."""
     axes: tuple[str | None, ...] = ()
     """The logical name of each axis of a tensor, from `sharding.RULES`; none replicates it."""
-    grain: int = 1
-    """A device's share of a split axis is a multiple of this, such as whole heads."""
+    units: int = 0
+    """If set, a split axis consists of so many pieces, such as heads, that each stay whole."""
+    sections: tuple[int, ...] = ()
+    """The rows of each projection, where a tensor holds several."""
     experts: int = 0
     """If set, the array stacks this many, and the names have `{}` for the expert's number."""
     form: Literal["array", "matrix", "unquantized_matrix"] = "array"
@@ -44,6 +46,10 @@ class WeightSpec:
         return tuple(shape[0] for _, shape in self.parts)
 
     @property
+    def section_rows(self) -> tuple[int, ...]:
+        return self.sections or self.part_rows
+
+    @property
     def shape(self) -> tuple[int, ...]:
         joined = (sum(self.part_rows), *self.parts[0][1][1:])
         return (self.experts, *joined) if self.experts else joined
@@ -59,19 +65,31 @@ class WeightSpec:
         for expert in range(self.experts):
             yield from ((name.format(expert), shape) for name, shape in self.parts)
 
+    def cut(self, tensors: Sequence[Any]) -> list[Any]:
+        """The sections of these tensors."""
+        if not self.sections:
+            return list(tensors)
+        pieces, index, start = [], 0, 0
+        for rows in self.sections:
+            pieces.append(tensors[index][start : start + rows])
+            start += rows
+            if start == len(tensors[index]):
+                index, start = index + 1, 0
+        return pieces
+
     def partition(self, mesh: Mesh | None) -> PartitionSpec:
         if self.experts:
             return PartitionSpec(split_axes(mesh, "experts", self.experts))
         return PartitionSpec(*(self._split(mesh, axis) for axis in range(len(self.axes))))
 
     def interleaving(self, mesh: Mesh | None) -> int:
-        """Into how many runs each part is cut, so that every device holds its share of each."""
-        if self.experts or len(self.parts) == 1 or not self.axes:
+        """Into how many runs each section is cut, so that every device holds its share of each."""
+        if self.experts or len(self.section_rows) == 1 or not self.axes:
             return 1
         return axes_size(mesh, self._split(mesh, 0))
 
     def _split(self, mesh: Mesh | None, axis: int) -> Axes | None:
-        units = math.gcd(*(shape[axis] // self.grain for _, shape in self.parts))
+        units = self.units or math.gcd(*(shape[axis] for _, shape in self.parts))
         return split_axes(mesh, self.axes[axis], units)
 
 

@@ -146,7 +146,7 @@ def _read_block(
         pieces = tensors[start * parts : stop * parts]
     elif runs > 1:
         run = start // (stop - start)
-        pieces = [np.split(tensor, runs)[run][:, *rest] for tensor in tensors]
+        pieces = [np.split(tensor, runs)[run][:, *rest] for tensor in spec.cut(tensors)]
     else:
         pieces = [tensor[first, *rest] for tensor in tensors]
     # Always a copy: a CPU device would otherwise keep reading a file that may be overwritten.
@@ -211,7 +211,9 @@ def abstract_weights(blueprint: Module, placement: Placement) -> Module:
 def weight_tensors(spec: WeightSpec, weight: Any) -> dict[str, jax.Array]:
     """One weight as the checkpoint tensors that it was joined from."""
     value, runs = unwrap(weight)
-    parts = separate(to_dense(value), spec.part_rows, runs, axis=1 if spec.experts else 0)
+    parts = separate(to_dense(value), spec.section_rows, runs, axis=1 if spec.experts else 0)
+    if spec.sections:
+        parts = separate(jnp.concatenate(parts), spec.part_rows, 1, axis=0)
     if spec.experts:
         parts = [part for expert in zip(*map(jnp.unstack, parts)) for part in expert]
     return {name: part for (name, _), part in zip(spec.tensors(), parts)}

@@ -42,7 +42,7 @@ class Teacher(NamedTuple):
         return cls(target, take_rows(target.head, draft_token_ids))
 
     def logits(self, last: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens Vd"]:
-        return apply_head(self.head, last)
+        return apply_head(self.head, last, cap=self.model.config.logit_cap)
 
 
 class StateCache:

@@ -11,6 +11,8 @@ from specjax.models.fields import Fields
 
 BLOCK_KINDS = ("dflash", "dspark", "dflash2")
 KINDS = ("eagle3", "multi_layer_eagle", *BLOCK_KINDS)
+MTP = "mtp"
+"""The kind of Qwen3.5's own module, which comes only with its model."""
 MARKOV_HEADS = ("vanilla", "gated", "rnn")
 
 _BLOCK = {"block_size": 8, "sample_from_anchor": False, "sliding_window_non_causal": False}
@@ -119,7 +121,8 @@ class DrafterConfig:
     own_mask_embedding: bool = False
 
     def __post_init__(self) -> None:
-        _check_kind(self.kind)
+        if self.kind != MTP:
+            _check_kind(self.kind)
         _check_types(self)
         if (ascending := tuple(sorted(self.taps))) != self.taps:
             object.__setattr__(self, "tap_order", self.taps)
@@ -205,17 +208,18 @@ def _layers_like(target: ModelConfig, kind: str, **shape: Any) -> dict[str, Any]
     given = Fields(shape)
     count = given.size("num_layers", _DEFAULT_LAYERS[kind], most=MAX_TREE_SLOTS)
     # The target's base without its scaling, which every reader of the export understands.
-    first, second = target.rope.frequencies[:2]
-    theta = float(f"{(first / second) ** (target.head_dim / 2):.7g}")
+    attention = target.attention
+    first, second, *_ = frequencies = attention.rope.frequencies
+    theta = float(f"{(first / second) ** len(frequencies):.7g}") if second else 1e4
     return {
         "model_type": "llama" if kind == "eagle3" else "qwen3",
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
         "intermediate_size": given.size("intermediate_size", target.intermediate_size),
         "num_hidden_layers": count,
-        "num_attention_heads": given.size("num_heads", target.num_heads),
-        "num_key_value_heads": given.size("num_kv_heads", target.num_kv_heads),
-        "head_dim": target.head_dim,
+        "num_attention_heads": given.size("num_heads", attention.num_heads),
+        "num_key_value_heads": given.size("num_kv_heads", attention.num_kv_heads),
+        "head_dim": attention.head_dim,
         "max_position_embeddings": target.max_length,
         "rms_norm_eps": target.rms_norm_eps,
         "rope_theta": theta,

@@ -42,14 +42,14 @@ class BlockLayer(DecoderLayer):
     def over_blocks(self, x: Blocks, angles: Angles, attend: Callable[..., Heads]) -> Blocks:
         attention = self.self_attn
         if self.attention_conv is None or self.mlp_conv is None:
-            return self.finish(x, attend(*attention.project(x, angles, norm=self.input_layernorm)))
+            return self.finish(x, attention(x, angles, attend, norm=self.input_layernorm))
         y = self.input_layernorm(x)
         before, after = self.attention_conv.kernels(y)
-        attended = attend(*attention.project(convolve(before, y), angles))
+        attended = attention(convolve(before, y), angles, attend)
         x += convolve(after, attention.output(attended))
         y = self.post_attention_layernorm(x)
         before, after = self.mlp_conv.kernels(y)
-        return x + convolve(after, self.mlp(convolve(before, y)))  # type: ignore[call-arg]
+        return x + convolve(after, self.mlp(convolve(before, y)))
 
 
 class DFlashNetwork(DraftNetwork):
@@ -72,7 +72,7 @@ class DFlashNetwork(DraftNetwork):
     ) -> list[tuple[Heads, Heads]]:
         """Each layer's keys and values for tokens that the target has read."""
         fused = self.hidden_norm(self.fc(jnp.concatenate(self.features(target, tapped), axis=-1)))
-        angles = self.config.decoder.rope(positions)
+        angles = self.config.decoder.attention.rope(positions)
         return [layer.self_attn.key_value(fused, angles) for layer in self.layers]
 
     def __call__(
@@ -92,7 +92,7 @@ class DFlashNetwork(DraftNetwork):
             masked = (real & (token_ids == config.mask_token_id))[..., None]
             x = jnp.where(masked, self.mask_embedding.get_value().astype(x.dtype), x)
         x *= config.input_embedding_scale
-        angles = config.decoder.rope(anchor_positions[..., None] + slots)
+        angles = config.decoder.attention.rope(anchor_positions[..., None] + slots)
         for index, layer in enumerate(self.layers):
             x = layer.over_blocks(x, angles, partial(attend, index))
         return self.norm(x)

@@ -2,8 +2,10 @@
 
 from specjax.checkpoints import Checkpoint
 from specjax.drafters.interface import DrafterOptions, SpeculativeProposer
+from specjax.drafters.learned.assistant import AssistantProposer
 from specjax.drafters.learned.block_proposer import DFlash2Proposer, DFlashProposer, DSparkProposer
 from specjax.drafters.learned.eagle3_proposer import Eagle3Proposer
+from specjax.drafters.learned.layouts import ASSISTANT_TYPES
 from specjax.drafters.learned.loading import load_network
 from specjax.drafters.learned.multi_layer_proposer import MultiLayerProposer
 from specjax.drafters.learned.network import DraftNetwork
@@ -13,6 +15,7 @@ from specjax.models import Decoder
 
 PROPOSERS: dict[str, type[NetworkProposer]] = {
     "eagle3": Eagle3Proposer,
+    "mtp": Eagle3Proposer,
     "multi_layer_eagle": MultiLayerProposer,
     "dflash": DFlashProposer,
     "dspark": DSparkProposer,
@@ -25,6 +28,8 @@ def load_learned(
 ) -> SpeculativeProposer:
     """A proposer for a network in memory, or for a checkpoint that is loaded with the engine."""
     shape = TreeShape(depth, top_k)
+    if isinstance(source, Checkpoint) and source.config.get("model_type") in ASSISTANT_TYPES:
+        return AssistantProposer(source, shape)
     if isinstance(source, Checkpoint):
         return _Unloaded(source, shape)
     return PROPOSERS[source.config.kind](source, shape)

@@ -1,9 +1,12 @@
 """EAGLE-3. Row t pairs the target's states at t with token t + 1, and predicts token t + 2."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from specjax.attention.rotary import Heads
@@ -36,49 +39,38 @@ class EagleLayer(DecoderLayer):
         self.hidden_norm = norm_of(config, f"{name}.hidden_norm") if reads_token else None
         self.norm_before_residual = config.norm_before_residual
 
-    def project(
-        self, hidden: Hidden, embedded: Hidden, angles: Angles
-    ) -> tuple[Hidden, tuple[Heads, Heads, Heads]]:
-        """The residual stream, and Q, K and V."""
+    def step(
+        self, hidden: Hidden, embedded: Hidden, angles: Angles, attend: Callable[..., Heads]
+    ) -> Hidden:
         if self.hidden_norm is None:
-            return hidden, self.self_attn.project(hidden, angles, norm=self.input_layernorm)
+            return self.finish(
+                hidden, self.self_attn(hidden, angles, attend, norm=self.input_layernorm)
+            )
         normed = self.hidden_norm(hidden)
         both = jnp.concatenate([self.input_layernorm(embedded), normed], axis=-1)
-        return normed if self.norm_before_residual else hidden, self.self_attn.project(both, angles)
+        residual = normed if self.norm_before_residual else hidden
+        return self.finish(residual, self.self_attn(both, angles, attend))
 
 
-class Eagle3Network(ChainNetwork):
-    def __init__(self, config: DrafterConfig, draft_token_ids: Int[Array, " Vd"] | None) -> None:
-        super().__init__(config, draft_token_ids)
-        taps, width = len(config.taps), config.tap_size
-        self.input_norm = (
-            norm_of(config, "input_norm", taps * width) if config.norm_before_fc else None
-        )
-        self.fc_norm = nnx.List(
-            norm_of(config, f"fc_norm.{i}", width) for i in range(taps if config.fc_norm else 0)
-        )
-        self.fc = Linear({"fc": config.decoder.hidden_size}, taps * width)
-        self.layers = nnx.List(EagleLayer(config, i) for i in range(config.decoder.num_layers))
-        self.norm = norm_of(config, "norm")
+class FeedbackNetwork(ChainNetwork):
+    """All steps share their layers and their cache, and each reads the output of the one before."""
+
+    layers: Any
 
     def fuse(self, target: Decoder, tapped: Tapped) -> Hidden:
         """The first step's input, where later steps take the feedback."""
-        features = self.features(target, tapped)
-        if self.config.fc_norm:
-            features = [norm(feature) for norm, feature in zip(self.fc_norm, features)]
-        return self.fc(jnp.concatenate(features, axis=-1), norm=self.input_norm)
+        raise NotImplementedError
 
     def __call__(
-        self, embedded: Hidden, hidden: Hidden, positions: Int[Array, "*tokens"], attend: Attend
+        self,
+        embedded: Hidden,
+        hidden: Hidden,
+        positions: Int[Array, "*tokens"],
+        attend: Attend,
+        mesh: Mesh | None = None,
     ) -> tuple[Hidden, Hidden]:
         """One step: the head's input, and the feedback for the next step."""
-        angles = self.config.decoder.rope(positions)
-        for index, layer in enumerate(self.layers):
-            residual, qkv = layer.project(hidden, embedded, angles)
-            hidden = layer.finish(residual, attend(index, *qkv))
-        normed = self.norm(hidden)
-        output = normed if self.config.norm_before_head else hidden
-        return output, normed if self.config.norm_output else hidden
+        raise NotImplementedError
 
     def start_chains(self, target: Decoder, docs: Documents, steps: int) -> ChainStart:
         """Every row gives its first keys and values. XLA drops the rest of the last layer."""
@@ -90,7 +82,13 @@ class Eagle3Network(ChainNetwork):
             return attend_packed(q, k, v, masks[layer])
 
         fused = self.fuse(target, docs.tapped)
-        self(self.embed(target, docs.tokens_ahead(1), True), fused, docs.positions, attend)
+        self(
+            self.embed(target, docs.tokens_ahead(1), True),
+            fused,
+            docs.positions,
+            attend,
+            target.mesh,
+        )
         return ChainStart(fused, context)
 
     def run_chains(
@@ -116,9 +114,47 @@ class Eagle3Network(ChainNetwork):
             masks = layer_masks(self.config, visible, batch, count, length + step * count)
             embedded = self.embed(target, at_rows(docs.tokens_ahead(step + 1)), True)
             positions = at_rows(docs.positions) + step
-            output, hidden = self(embedded, hidden, positions, partial(attend, step, masks))
+            output, hidden = self(
+                embedded, hidden, positions, partial(attend, step, masks), target.mesh
+            )
             outputs.append(output)
         return jnp.stack(outputs, axis=2)
+
+
+class Eagle3Network(FeedbackNetwork):
+    def __init__(self, config: DrafterConfig, draft_token_ids: Int[Array, " Vd"] | None) -> None:
+        super().__init__(config, draft_token_ids)
+        taps, width = len(config.taps), config.tap_size
+        self.input_norm = (
+            norm_of(config, "input_norm", taps * width) if config.norm_before_fc else None
+        )
+        self.fc_norm = nnx.List(
+            norm_of(config, f"fc_norm.{i}", width) for i in range(taps if config.fc_norm else 0)
+        )
+        self.fc = Linear({"fc": config.decoder.hidden_size}, taps * width)
+        self.layers = nnx.List(EagleLayer(config, i) for i in range(config.decoder.num_layers))
+        self.norm = norm_of(config, "norm")
+
+    def fuse(self, target: Decoder, tapped: Tapped) -> Hidden:
+        features = self.features(target, tapped)
+        if self.config.fc_norm:
+            features = [norm(feature) for norm, feature in zip(self.fc_norm, features)]
+        return self.fc(jnp.concatenate(features, axis=-1), norm=self.input_norm)
+
+    def __call__(
+        self,
+        embedded: Hidden,
+        hidden: Hidden,
+        positions: Int[Array, "*tokens"],
+        attend: Attend,
+        mesh: Mesh | None = None,
+    ) -> tuple[Hidden, Hidden]:
+        angles = self.config.decoder.attention.rope(positions)
+        for index, layer in enumerate(self.layers):
+            hidden = layer.step(hidden, embedded, angles, partial(attend, index))
+        normed = self.norm(hidden)
+        output = normed if self.config.norm_before_head else hidden
+        return output, normed if self.config.norm_output else hidden
 
 
 def sees_earlier_row(

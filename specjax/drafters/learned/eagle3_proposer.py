@@ -1,4 +1,4 @@
-"""Decoding with EAGLE-3. Cache slot t holds row t: the target's states at t, and token t + 1."""
+"""Decoding with feedback. Cache slot t holds row t: the target's states at t, and token t + 1."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ from specjax.attention import RaggedBatch
 from specjax.drafters.growth import roots_of
 from specjax.drafters.interface import DraftContext, StateSizes, TargetPass
 from specjax.drafters.learned.attending import PagedAttention, per_layer
-from specjax.drafters.learned.eagle3 import Eagle3Network
+from specjax.drafters.learned.eagle3 import FeedbackNetwork
 from specjax.drafters.learned.network import Hidden
 from specjax.drafters.learned.proposer import (
     Caches,
@@ -34,7 +34,7 @@ class Eagle3State:
 class Eagle3Proposer(NetworkProposer):
     """One pass reads the root, and each further pass the best nodes that have no children yet."""
 
-    network: Eagle3Network
+    network: FeedbackNetwork
     # One more than a slot depends on, so that a request on a cached prefix still reads the token
     # before its root, whose states the first draft needs.
     lookahead = 2
@@ -105,4 +105,5 @@ class Eagle3Proposer(NetworkProposer):
 
         attend = PagedAttention(caches, per_layer(self.network.config, within))
         embedded = self.network.embed(context.target, token_ids, batch.valid)
-        return *self.network(embedded, hidden, batch.positions, attend), attend.caches
+        outputs = self.network(embedded, hidden, batch.positions, attend, context.target.mesh)
+        return *outputs, attend.caches

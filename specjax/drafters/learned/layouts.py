@@ -7,6 +7,7 @@ from typing import Any
 
 from specjax.drafters.learned.config import (
     BLOCK_KINDS,
+    MTP,
     SETTINGS,
     DrafterConfig,
     default_taps,
@@ -21,11 +22,13 @@ from specjax.drafters.learned.keys import (
     with_runtime_keys,
 )
 from specjax.models import ModelConfig
-from specjax.models.fields import Fields
+from specjax.models.families import qwen3_5
+from specjax.models.fields import Fields, text_config
 
 VERSION_KEY = "specjax_drafter_version"
 VERSION = 1
 SPECULATORS_TYPES = {kind: kind for kind in ("eagle3", *BLOCK_KINDS)} | {"mtp": "multi_layer_eagle"}
+ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 EMBEDDING, HEAD, MASK_EMBEDDING = "embed_tokens.weight", "lm_head.weight", "mask_embedding"
 
 STORED_SETTINGS = [
@@ -64,6 +67,8 @@ def layout_of(config: Mapping[str, Any], names: Collection[str] = ()) -> Layout 
     has_midlayer = any(name.startswith("midlayer.") for name in names)
     if has_midlayer or "draft_vocab_size" in config or "Eagle3" in architectures:
         return midlayer
+    if config.get("model_type") in qwen3_5.FAMILY.model_types:
+        return qwen_module
     return _deepseek if config.get("num_nextn_predict_layers") else None
 
 
@@ -76,7 +81,7 @@ def read_config(
     if "num_target_layers" in given:
         require_equal("number of layers", given.size("num_target_layers"), target.num_layers)
     settings = layout(given, target)
-    if settings["kind"] != "multi_layer_eagle":
+    if settings["kind"] not in ("multi_layer_eagle", MTP):
         settings = with_runtime_keys(settings, layer_keys(config))
     if layout is midlayer and any(".q_norm." in name for name in names or ()):
         settings["decoder_fields"]["model_type"] = "qwen3"
@@ -105,6 +110,10 @@ def canonical_names(config: Mapping[str, Any], stored: Collection[str]) -> dict[
     """The stored name of each of the drafter's tensors, by the name that speculators gives it."""
     if layout_of(config) is _deepseek:
         return _deepseek_names(Fields(config).size("num_hidden_layers"), stored)
+    if layout_of(config) is qwen_module:
+        # As in vLLM, every step runs the first layer.
+        own = (name for name in stored if re.match(r"mtp\.(?!layers\.[1-9])", name))
+        return {name.removeprefix(qwen3_5.MTP_PREFIX): name for name in own}
     return {
         re.sub(r"(?<=_codebook)\.weight$", "", re.sub(r"^midlayer\.", "layers.0.", name)): name
         for name in stored
@@ -176,6 +185,20 @@ def _deepseek(given: Fields, target: ModelConfig) -> Settings:
         "taps": (target.num_layers,),
         "normed_last_tap": True,
         "depth": count if count > 1 else 3,
+    }
+
+
+def qwen_module(given: Fields, target: ModelConfig) -> Settings:
+    """The MTP module inside a Qwen3.5 or Qwen3-Next: one of its layers with full attention."""
+    stated = Fields(text_config(given.values))
+    require_equal("number of layers", stated.size("num_hidden_layers"), target.num_layers)
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    return {
+        "kind": MTP,
+        "decoder_fields": stated.values | one_layer,
+        "taps": (target.num_layers,),
+        "normed_last_tap": True,
+        "norm_output": True,
     }
 
 

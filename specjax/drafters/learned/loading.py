@@ -14,11 +14,13 @@ from jaxtyping import Array, ArrayLike, Int
 from specjax import models
 from specjax.checkpoints import Checkpoint, check_fit, load_weights
 from specjax.checkpoints.files import MASK_FILE, WEIGHTS, WEIGHTS_INDEX
+from specjax.checkpoints.layouts import SeparateTensors
 from specjax.drafters.learned import layouts
-from specjax.drafters.learned.config import BLOCK_KINDS, DrafterConfig
+from specjax.drafters.learned.config import BLOCK_KINDS, MTP, DrafterConfig
 from specjax.drafters.learned.dflash import DFlash2Network, DFlashNetwork, DSparkNetwork
 from specjax.drafters.learned.eagle3 import Eagle3Network
 from specjax.drafters.learned.heads import BlockConvolution
+from specjax.drafters.learned.mtp import MtpNetwork
 from specjax.drafters.learned.multi_layer import MultiLayerNetwork
 from specjax.drafters.learned.network import DraftNetwork
 from specjax.drafters.learned.pickled import read_mask_embedding, read_pickled
@@ -31,6 +33,7 @@ from specjax.models.weights import Progress
 PICKLED_WEIGHTS = "pytorch_model.bin"
 NETWORKS: dict[str, type[DraftNetwork]] = {
     "eagle3": Eagle3Network,
+    "mtp": MtpNetwork,
     "multi_layer_eagle": MultiLayerNetwork,
     "dflash": DFlashNetwork,
     "dspark": DSparkNetwork,
@@ -41,8 +44,10 @@ _COMPARED_ROWS = 4096
 
 def is_learned(checkpoint: Checkpoint) -> bool:
     """Whether it holds a drafter that reads a target's hidden states."""
-    if layouts.layout_of(checkpoint.config):
+    if checkpoint.config.get("model_type") in layouts.ASSISTANT_TYPES:
         return True
+    if layout := layouts.layout_of(checkpoint.config):
+        return layout is not layouts.qwen_module  # That is a language model in the first place.
     # Only the weights' names tell some EAGLE-3 configs from those of a one-layer Llama.
     if checkpoint.config.get("num_hidden_layers") != 1:
         return False
@@ -65,7 +70,9 @@ def load_network(
     With `trainable` its weights are the stored ones, as plain float32 arrays.
     """
     checkpoint = drafter if isinstance(drafter, Checkpoint) else Checkpoint(drafter)
-    if not is_learned(checkpoint):
+    if checkpoint.config.get("model_type") in layouts.ASSISTANT_TYPES:
+        raise ValueError(f"{checkpoint.name} is an assistant, which can draft but not be trained")
+    if not (layouts.layout_of(checkpoint.config) or is_learned(checkpoint)):
         raise ValueError(f"{checkpoint.name} is no EAGLE-3, MTP, DFlash, DSpark or DFlash2 drafter")
     if checkpoint.adapter_config is not None:
         raise ValueError(f"{checkpoint.name} holds an adapter; merge it into the drafter first")
@@ -77,6 +84,8 @@ def load_network(
     stored = _stored_tensors(checkpoint)
     names = layouts.canonical_names(checkpoint.config, stored)
     tensors = {name: stored[source] for name, source in names.items()}
+    if config.kind == MTP:
+        tensors = dict(SeparateTensors(tensors, config.decoder))
     tables = {
         layouts.EMBEDDING: target.embed,
         layouts.HEAD: lambda ids: take_rows(target.head, ids),
@@ -86,12 +95,14 @@ def load_network(
             del tensors[name]
     if config.kind in BLOCK_KINDS:
         layers = layouts.layer_keys(checkpoint.config)
-        tensors = in_plain_attention(tensors, layers, config.decoder.head_dim)
+        tensors = in_plain_attention(tensors, layers, config.decoder.attention.head_dim)
         tensors |= _mask_embedding(checkpoint, config)
     config = _read_config(checkpoint, target, tensors)
     token_ids = _read_vocabulary(tensors, config, checkpoint.name)
-    blueprint = NETWORKS[config.kind](config, _replicated(token_ids, target))
-    placement = Placement("float32", None, target.mesh, True) if trainable else _fast(target)
+    blueprint = NETWORKS[config.kind](config, replicated(token_ids, target))
+    placement = (
+        Placement("float32", None, target.mesh, True) if trainable else fast_placement(target)
+    )
     check_fit(blueprint, placement, checkpoint.name)
     return load_weights(
         blueprint,
@@ -136,12 +147,12 @@ def random_network(
 ) -> DraftNetwork:
     """Random weights, held as for decoding. They show a drafter's cost and nothing else."""
     token_ids = np.arange(config.draft_vocab_size) if config.has_reduced_vocabulary else None
-    blueprint = NETWORKS[config.kind](config, _replicated(token_ids, target))
-    check_fit(blueprint, _fast(target), f"the {config.kind} drafter")
-    return models.random_weights(blueprint, _fast(target), progress)
+    blueprint = NETWORKS[config.kind](config, replicated(token_ids, target))
+    check_fit(blueprint, fast_placement(target), f"the {config.kind} drafter")
+    return models.random_weights(blueprint, fast_placement(target), progress)
 
 
-def _fast(target: Decoder) -> Placement:
+def fast_placement(target: Decoder) -> Placement:
     return replace(target.placement, quantize=drafter_quantization(target))
 
 
@@ -202,7 +213,7 @@ def _read_vocabulary(tensors: Mapping, config: DrafterConfig, source: str) -> np
     return token_ids
 
 
-def _replicated(token_ids: np.ndarray | None, target: Decoder) -> Array | None:
+def replicated(token_ids: np.ndarray | None, target: Decoder) -> Array | None:
     if token_ids is None:
         return None
     sharding = None if target.mesh is None else NamedSharding(target.mesh, PartitionSpec())

@@ -59,9 +59,11 @@ class MultiLayerNetwork(ChainNetwork):
         module = self.mtp_layers[self.module_of(step)]
         both = [module.token_layernorm(embedded), module.hidden_layernorm(hidden)]
         hidden = module.input_proj(jnp.concatenate(both, axis=-1))
-        angles = self.config.decoder.rope(positions)
-        qkv = module.self_attn.project(hidden, angles, norm=module.input_layernorm)
-        hidden = module.finish(hidden, attend(step, *qkv), mesh)
+        angles = self.config.decoder.attention.rope(positions)
+        norm, attend_here = module.input_layernorm, partial(attend, step)
+        hidden = module.finish(
+            hidden, module.self_attn(hidden, angles, attend_here, norm=norm), mesh
+        )
         normed = module.final_layernorm(hidden)
         return normed, normed if self.config.norm_output else hidden
 

@@ -15,7 +15,7 @@ from specjax.attention.rotary import Heads
 from specjax.drafters.learned.config import DrafterConfig
 from specjax.linear import Weight, take_rows
 from specjax.models import Decoder, Linear, RMSNorm
-from specjax.models.decoder import apply_head
+from specjax.models.decoder import apply_head, soft_cap
 
 Hidden = Float[Array, "*tokens hidden"]
 Rows = Int[Array, "B rows"]
@@ -45,7 +45,7 @@ class Frozen(nnx.Variable):
 
 
 class DraftNetwork(nnx.Module):
-    """The base of the five networks. As for a target, a constructor gives only the blueprint.
+    """The base of the networks. As for a target, a constructor gives only the blueprint.
 
     Unless it has its own, a network borrows the target's embedding and head.
     """
@@ -94,8 +94,7 @@ class DraftNetwork(nnx.Module):
     ) -> Array:
         """Float32 logits over the draft vocabulary. Only DSpark has `markov` features."""
         logits = apply_head(head, hidden, mesh) * self.config.output_multiplier
-        cap = self.config.final_logit_softcapping
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        return soft_cap(logits, self.config.final_logit_softcapping)
 
 
 class ChainStart(NamedTuple):
@@ -128,7 +127,7 @@ class ChainNetwork(DraftNetwork):
 
 
 def norm_of(config: DrafterConfig, name: str, width: int | None = None) -> RMSNorm:
-    return RMSNorm(name, width or config.decoder.hidden_size, config.decoder.rms_norm_eps)
+    return RMSNorm(name, config.decoder, width)
 
 
 def look_up(table: nnx.Variable, ids: Int[Array, "*tokens"]) -> Float[Array, "*tokens width"]:

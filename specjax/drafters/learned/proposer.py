@@ -37,11 +37,11 @@ class NetworkProposer(SpeculativeProposer):
         self.network.config.check_fit(target.config)
         once, each_round = self.weights_read(target)
         shape = self.fit_shape(self.shape.bind(options, pass_cost(each_round, target)))
-        decoder = self.network.config.decoder
+        attention = self.network.config.decoder.attention
         create_cache = partial(
             PagedCache.create,
-            kv_heads=decoder.num_kv_heads,
-            head_dim=decoder.head_dim,
+            kv_heads=attention.num_kv_heads,
+            head_dim=attention.head_dim,
             dtype=target.dtype,
             implementation=options.attention,
             mesh=target.mesh,
@@ -74,7 +74,7 @@ class NetworkProposer(SpeculativeProposer):
 
         `max_position_embeddings` is no limit otherwise: it often is just the training length.
         """
-        limit = self.network.config.decoder.rope.max_length
+        limit = self.network.config.decoder.rope_limit
         context = context.up_to(limit or MAX_SIZE, ready)
         return context, ActiveRows(context.max_drafts > 0)
 
