@@ -40,7 +40,7 @@ class Step:
 
     config: Mapping[str, Any]
     drafter: Any = None
-    """None, "lookup", "mtp", a learned kind, a `DrafterConfig`, a drafter's config.json, or a list."""
+    """None, "lookup", "mtp", a learned kind, a `DrafterConfig`, a config.json, or a list."""
     program: str = "decode"
     """Or "prefill", or "first" for the prefill that stands in until the others are compiled."""
     rows: int = 1
@@ -199,7 +199,7 @@ def main() -> None:
     parser.add_argument(
         "--drafter",
         action="append",
-        help=f"none, lookup (the default), mtp, {', '.join(KINDS)}, or a drafter's config; repeatable",
+        help=f"none, lookup (the default), mtp, {', '.join(KINDS)}, or a config; repeatable",
     )
     parser.add_argument("--program", choices=PROGRAMS, default="decode")
     parser.add_argument("--rows", type=int, default=1, help="of one replica")

@@ -10,6 +10,7 @@ from specjax.hardware import HAS_MOSAIC_GPU
 ROOT = Path(__file__).parents[1]
 TARGETS = ROOT / "tests/golden/targets"
 DRAFTERS = ROOT / "tests/golden/drafters"
+OWN_DRAFTERS = ROOT / "tests/golden/own_drafters"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC_GPU, reason="needs jax 0.11.2")

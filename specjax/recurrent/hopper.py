@@ -1,7 +1,7 @@
 """Decoding steps of the delta rule on Hopper: one launch to read the trees, and one to commit.
 
-The chunked form takes some forty small launches for a tree. Here a block of threads keeps 64 rows of
-one matrix in its registers, and takes them along one path. All leaves' paths run side by side.
+The chunked form takes some forty small launches for a tree. Here a block of threads keeps 64 rows
+of one matrix in its registers, and takes them along one path. All leaves' paths run side by side.
 """
 
 from dataclasses import dataclass
@@ -80,7 +80,7 @@ def walk(matrices: Array, tokens: Tokens, walks: Walks) -> tuple[Values, Array]:
     _, heads, group, value_dim, key_dim = matrices.shape
     states, shape = jax.new_ref(matrices), (ROWS, key_dim)
 
-    def body(walks: Walks, tokens: Tokens, *outputs: Ref) -> None:
+    def body(walks: Walks, tokens: Any, *outputs: Ref) -> None:
         index, head, member, part = map(lax.axis_index, grid)
         rows, length = pl.ds(part * ROWS, ROWS), walks.lengths[index]
 

@@ -42,5 +42,6 @@ def assert_same(answers, expected):
 def assert_all_pages_free(engine):
     scheduler = engine._scheduler
     assert not scheduler.run(scheduler.has_work)
-    assert all(pool.available == pool.num_pages for pool in scheduler.seating.pools)
+    ledgers = *scheduler.seating.pools, *scheduler.seating.windows, *scheduler.seating.states
+    assert all(ledger.available == ledger.num_pages for ledger in ledgers)
     assert not any(getattr(scheduler.seating, n).any() for n in ("rows", "blocks", "unread"))

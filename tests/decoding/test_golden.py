@@ -2,21 +2,26 @@ import pytest
 from safetensors.numpy import load_file
 
 import specjax
+from tests.models.cases import CASES, golden_model
 from tests.support import TARGETS, needs_mosaic
 
-CASES = sorted(path.name for path in TARGETS.iterdir())
 OTHER = TARGETS / "qwen2"  # A bad drafter for all but itself.
 DRAFTERS = {
     "plain": lambda target: None,
     "lookup": lambda target: "lookup",
     "other model": lambda target: OTHER,
-    "own tree": lambda target: specjax.load_drafter(target, depth=4, top_k=2),
+    "own tree": lambda target: specjax.load_drafter(golden_model(target.name), depth=4, top_k=2),
+    "own chain": lambda target: specjax.load_drafter(golden_model(target.name), top_k=1),
 }
-# Trees meet windows, experts and shared caches; the other pairs are slow tests.
+# Trees meet windows, experts, shared caches and recurrence; the other pairs are slow tests.
 QUICK = {
     ("llama_sharded_bf16", "other model"),
     ("mistral", "own tree"),
     ("hunyuan_cla", "lookup"),
+    ("qwen3_5", "own tree"),
+    ("qwen3_5_moe", "own chain"),
+    ("gemma4_moe", "own tree"),
+    ("gpt_oss", "own tree"),
 }
 
 
@@ -34,7 +39,7 @@ def test_greedy_tokens(case, drafter):
     engine = specjax.load(target, DRAFTERS[drafter](target), dtype="float32", draft_tokens=11)
     answers = engine.generate(expected["input_ids"], max_new_tokens=24, temperature=0)
     assert [answer.token_ids for answer in answers] == expected["greedy"].tolist()
-    if drafter == "own tree":
+    if drafter.startswith("own"):
         assert min(answer.stats.tokens_per_step for answer in answers) >= 2
 
 

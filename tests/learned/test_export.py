@@ -110,8 +110,8 @@ def test_a_new_drafter_trains_only_its_own_weights_and_is_saved_small(kind, tmp_
     assert description["dtype"] == "bfloat16" and "speculators_model_type" in description
     again = load_network(tmp_path, target, trainable=True)
     assert again.config.decoder == config.decoder and again.config.taps == config.taps
-    assert config.decoder.rope.frequencies[1] == pytest.approx(
-        target.config.rope.frequencies[1], rel=1e-6
+    assert config.decoder.attention.rope.frequencies[1] == pytest.approx(
+        target.config.attention.rope.frequencies[1], rel=1e-6
     )
     rows = tensors_of(target)["lm_head.weight"][:: 1 + reduced]
     head = again.head(target) if again.lm_head else rows

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from specjax.checkpoints import Checkpoint, load_model
 from tests.support import TARGETS
 
-CASES = sorted(path.name for path in TARGETS.iterdir() if path.is_dir())
+CASES = sorted(path.parent.name for path in TARGETS.glob("*/config.json"))
 
 
 @cache

@@ -41,17 +41,17 @@ def test_both_spellings_give_one_config():
     old = read("llama", rope_parameters=..., rope_theta=500, rope_scaling=scaling)
     new = read("llama", rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0})
     assert old == new and hash(old) == hash(new)
-    np.testing.assert_allclose(new.rope.frequencies, PLAIN / 4)
+    np.testing.assert_allclose(new.attention.rope.frequencies, PLAIN / 4)
 
 
 def test_dynamic_rope_without_alpha_ends_at_the_trained_length(tmp_path):
     scaling = {"rope_type": "dynamic", "factor": 2, "rope_theta": 500}
     model = load_model(write_checkpoint(tmp_path, "llama", rope_parameters=scaling))
-    np.testing.assert_allclose(model.config.rope.frequencies, PLAIN)
-    assert model.config.rope.max_length == 256
+    np.testing.assert_allclose(model.config.attention.rope.frequencies, PLAIN)
+    assert model.config.attention.rope.max_length == 256
     with pytest.raises(ValueError, match="dynamic RoPE ends at 256"):
         model(np.zeros((1, 257), int))
-    assert read("hunyuan_cla").rope.max_length is None
+    assert read("hunyuan_cla").attention.rope.max_length is None
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_dynamic_rope_without_alpha_ends_at_the_trained_length(tmp_path):
     ],
 )
 def test_yarn_magnitude(options, magnitude):
-    rope = read("llama", rope_parameters={"rope_type": "yarn", **options}).rope
+    rope = read("llama", rope_parameters={"rope_type": "yarn", **options}).attention.rope
     assert rope.magnitude == pytest.approx(magnitude)
 
 
@@ -113,7 +113,7 @@ def test_hunyuan_goes_by_its_tensors_where_the_config_is_silent():
     names = ["x.key_layernorm.weight", "x.shared_mlp.up_proj.weight"]
     assert read("hunyuan_v1_moe", names, **silent) == read("hunyuan_v1_moe", [])
     bare = read("hunyuan_v1_moe", [], **silent)
-    assert bare.qk_norm is None and bare.layers[0].experts.shared_width == 0
+    assert bare.attention.qk_norm is None and bare.layers[0].experts.shared_width == 0
 
 
 def test_followers_of_a_wider_sharing_factor():
@@ -124,7 +124,7 @@ def test_followers_of_a_wider_sharing_factor():
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [
-        ("llama", {"model_type": "gpt2"}, "'gpt2'; use one of llama"),
+        ("llama", {"model_type": "gpt2"}, "'gpt2'; use one of .*llama"),
         ("llama", {"model_type": ...}, "model_type is missing"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("llama", {"rope_scaling": {"type": "longrope"}}, "'longrope'"),
@@ -158,8 +158,8 @@ def test_mistral_may_have_windows_in_some_layers(family):
 @pytest.mark.parametrize("case", ["llama3_rope", "qwen3_yarn"])
 def test_the_original_length_at_the_top_level_comes_first(case):
     inner = config_of(case)["rope_parameters"] | {"original_max_position_embeddings": 12}
-    rope = read(case, original_max_position_embeddings=12).rope
-    assert rope == read(case, rope_parameters=inner).rope != read(case).rope
+    rope = read(case, original_max_position_embeddings=12).attention.rope
+    assert rope == read(case, rope_parameters=inner).attention.rope != read(case).attention.rope
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import specjax
 from tests.models.cases import CASES, expected, square_mesh
 from tests.support import ROOT, TARGETS
 
-QUICK = {("hunyuan_v1_moe", "itself")}
+QUICK = {("hunyuan_v1_moe", "itself"), ("qwen3_5", "itself")}
 PAIRS = [
     pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow)
     for pair in product(CASES, ["lookup", "itself", "plain"])
@@ -22,12 +22,11 @@ PAIRS = [
 
 @pytest.mark.parametrize(("case", "drafter"), PAIRS)
 def test_greedy_tokens_on_a_mesh(case, drafter):
-    itself = specjax.load_drafter(TARGETS / case, depth=3, top_k=1)
+    model = specjax.load_model(TARGETS / case, dtype="float32", mesh=square_mesh())
+    itself = specjax.load_drafter(model, depth=3, top_k=1)
     engine = specjax.load(
-        TARGETS / case,
+        model,
         {"plain": None, "lookup": "lookup", "itself": itself}[drafter],
-        dtype="float32",
-        mesh=square_mesh(),
         draft_tokens=None if drafter == "plain" else 3,
         batch_size=2,
         max_length=64,

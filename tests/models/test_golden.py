@@ -43,8 +43,9 @@ def test_logits_and_hidden_states(case):
 @pytest.mark.parametrize("case", CASES)
 def test_ragged_chunks_over_the_cache(case):
     model, wanted = golden_model(case), expected(case)
-    pools = jax.jit(lambda: model.init_cache(7, 8))()
-    assert len(pools) == (2 if case == "hunyuan_cla" else 3)
+    pools = jax.jit(lambda: model.init_cache(7, 8, state_slots=2))()
+    shared = {"hunyuan_cla": 2, "gemma4": 2}.get(case, 0)
+    assert len(pools) == model.config.num_layers - shared
     starts = np.zeros(2, np.int32)
     for counts in np.int32([[13, 3], [1, 14], [10, 0], [0, 7]]):
         rows = np.repeat([0, 1], counts)

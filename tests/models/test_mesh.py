@@ -20,6 +20,10 @@ from tests.models.cases import (
 from tests.support import TARGETS
 
 
+ODD_HEADS = ("qwen3_5_moe", "gemma3_text", "gemma4_moe", "gemma4_unified")
+WHOLE = r"norm|router|(o|down)_proj\W+bias|sinks|scalar|shared_gate|input_(gate|proj)|\.projection"
+
+
 def share(array):
     return array.addressable_shards[0].data.size / array.size
 
@@ -28,17 +32,18 @@ def tensors_in(model):
     return jax.jit(lambda model: named_tensors(model.blueprint(), model))(model)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ODD_HEADS])
 def test_each_device_holds_half_of_the_weights(case):
     model = load_model(TARGETS / case, mesh=square_mesh())
     for path, leaf in jax.tree.leaves_with_path(model):
-        whole = re.search(r"norm|router|(o|down)_proj\W+bias", jax.tree_util.keystr(path))
+        whole = re.search(WHOLE, jax.tree_util.keystr(path))
         assert share(leaf) == (1 if whole else 0.5), path
         assert len(leaf.sharding.device_set) == 4
 
 
-def test_each_device_holds_half_of_the_cache():
-    model = load_model(TARGETS / "hunyuan_cla", mesh=square_mesh())
+@pytest.mark.parametrize("case", ["hunyuan_cla", "qwen3_5"])
+def test_each_device_holds_half_of_the_cache(case):
+    model = load_model(TARGETS / case, mesh=square_mesh())
     assert {share(leaf) for leaf in jax.tree.leaves(model.init_cache(4, 8))} == {0.5}
 
 
@@ -47,6 +52,7 @@ def test_each_device_holds_half_of_the_cache():
     [
         ("llama", (2, 2), ("fsdp", "tp")),
         ("hunyuan_cla", (2, 2), ("data", "model")),
+        *((case, (2, 2), ("data", "model")) for case in ("qwen3_next", "gemma4_moe", "gpt_oss")),
         ("qwen3_moe", (4,), ("tensor",)),  # Only two KV heads.
         ("hunyuan_v1_moe", (3,), ("model",)),  # Divides only the shared expert.
         *(pytest.param(case, (2, 2), ("data", "model"), marks=pytest.mark.slow) for case in CASES),

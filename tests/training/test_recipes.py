@@ -26,7 +26,7 @@ def test_a_recipes_drafter_fits_its_target(path):
     target = ModelConfig.from_dict(json.loads(published.read_text()))
     drafter = DrafterConfig.for_target(target, config.drafter.kind, **config.drafter.options)
     assert drafter.has_reduced_vocabulary
-    assert target.num_kv_heads % config.mesh.get("model", 1) == 0
+    assert target.attention.num_kv_heads % config.mesh.get("model", 1) == 0
 
 
 def test_the_laptop_recipe_finds_its_prompts_from_any_folder(tmp_path, monkeypatch):

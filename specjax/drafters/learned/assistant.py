@@ -103,7 +103,9 @@ class AssistantNetwork(nnx.Module):
         x = self.pre_projection(only(batch.valid, both))
         for layer, config in zip(self.layers, self.config.decoder.layers):
             assert config.attention and config.kv_source is not None
+            # As in transformers, it sees one cached token more than the target's window holds.
             window = target.config.layers[config.kv_source].window
+            window = window and window + 2
             inputs = LayerInputs(config.attention.rope(positions))
             cache = context.target_cache[target.config.state_index(config.kv_source)]
             x, _ = layer.forward(x, inputs, batch.windowed(window), cache)
