@@ -35,8 +35,11 @@ def arguments(description: str | None, files: str = "+") -> argparse.ArgumentPar
 class Workload:
     """Prompts by task, as token ids, so that every system reads the very same input."""
 
-    def __init__(self, model: str, files: Iterable[str], share: slice = slice(None)) -> None:
-        """Only the `share` of each task's prompts is used."""
+    def __init__(
+        self, model: str, files: Iterable[str], share: slice = slice(None), **variables: object
+    ) -> None:
+        """Only the `share` of each task's prompts is used. `variables` go to the chat template."""
+        self._variables = variables
         self.tokenizer = Tokenizer.from_checkpoint(Checkpoint(model))
         self.warm_up = self.chat(WARM_UP)
         tasks = defaultdict(list)
@@ -46,7 +49,7 @@ class Workload:
         self._tasks = {task: list(map(self.chat, own[share])) for task, own in tasks.items()}
 
     def chat(self, prompt: str) -> list[int]:
-        return self.tokenizer.encode_chat(as_conversation(prompt))
+        return self.tokenizer.encode_chat(as_conversation(prompt), **self._variables)
 
     def everything(self) -> list[tuple[str, list[int]]]:
         return [(task, ids) for task, prompts in self._tasks.items() for ids in prompts]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
@@ -27,6 +27,7 @@ GREEDY = (
     "specjax, draft model and lookup",
     "llama.cpp, plain",
     "llama.cpp, n-gram",
+    "llama.cpp, n-gram, F16",
     "llama.cpp, draft model and n-gram",
     "llama.cpp, draft model and n-gram, -fa off",
     "llama.cpp, draft model and n-gram, F16",
@@ -46,21 +47,25 @@ PREFILL = ("specjax, plain", "specjax, lookup", "llama.cpp, plain", "transformer
 
 
 def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
-    target, half, draft = (folder / f"{name}.gguf" for name in ("bf16", "f16", "draft"))
-    # Like specjax, llama.cpp drafts with 8-bit weights.
-    for conversion in (
-        (args.model, target),
-        (args.model, half, "F16"),
-        (args.draft_model, draft, "Q8_0"),
-    ):
-        subprocess.run([args.peer_python, systems.HERE / "to_gguf.py", *conversion], check=True)
+    @cache
+    def as_gguf(model: str, matrices: str) -> Path:
+        path = folder / f"{matrices}.gguf"
+        subprocess.run(
+            [args.peer_python, systems.HERE / "to_gguf.py", model, path, matrices], check=True
+        )
+        return path
+
     ours = partial(partial, systems.specjax_system, specjax.load_model(args.model))
 
-    def llama(options: str = "", slots: int = 1, weights: Path = target) -> System:
-        sizes = ["-np", slots, "-c", 2048 + 512 * slots, "--kv-unified", "--cache-ram", 0]
-        drafts = ["-md", draft] if "draft-simple" in options else []
-        options = ["-m", weights, *sizes, *drafts, *options.split()]
-        return partial(systems.llama_cpp_system, args.llama_server, options)
+    def llama(options: str = "", slots: int = 1, matrices: str = "BF16") -> System:
+        def start(warm_up: Job) -> AbstractContextManager[Run]:
+            sizes = ["-np", slots, "-c", 2048 + 512 * slots, "--kv-unified", "--cache-ram", 0]
+            # Like specjax, llama.cpp drafts with 8-bit weights.
+            drafts = ["-md", as_gguf(args.draft_model, "Q8_0")] if "draft-simple" in options else []
+            command = ["-m", as_gguf(args.model, matrices), *sizes, *drafts, *options.split()]
+            return systems.llama_cpp_system(args.llama_server, command, warm_up)
+
+        return start
 
     def transformers(**options: object) -> System:
         options |= {"model": args.model, "dtype": args.transformers_dtype}
@@ -68,6 +73,7 @@ def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
 
     ngram = "--spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}".format
     chain = f"--spec-draft-n-max {args.llama_drafts} --spec-draft-p-min {args.llama_p_min}"
+    lookup = f"--spec-type ngram-simple {ngram(args.llama_ngram, min(args.llama_drafts, 5))}"
     both = f"--spec-type ngram-simple,draft-simple {ngram(4, args.llama_drafts)} {chain}"
     return {
         "specjax, plain": ours(None),
@@ -75,13 +81,12 @@ def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
         "specjax, draft model": ours(args.draft_model),
         "specjax, draft model and lookup": ours([args.draft_model, "lookup"]),
         "llama.cpp, plain": llama(),
-        "llama.cpp, n-gram": llama(
-            f"--spec-type ngram-simple {ngram(3, min(args.llama_drafts, 5))}"
-        ),
+        "llama.cpp, n-gram": llama(lookup),
+        "llama.cpp, n-gram, F16": llama(lookup, matrices="F16"),
         "llama.cpp, draft model and n-gram": llama(both),
         "llama.cpp, draft model and n-gram, -fa off": llama(f"{both} -fa off"),
-        "llama.cpp, draft model and n-gram, F16": llama(both, weights=half),
-        "llama.cpp, draft model and n-gram, F16, -fa off": llama(f"{both} -fa off", weights=half),
+        "llama.cpp, draft model and n-gram, F16": llama(both, matrices="F16"),
+        "llama.cpp, draft model and n-gram, F16, -fa off": llama(f"{both} -fa off", matrices="F16"),
         "llama.cpp, sampled draft model": llama(
             f"--spec-type draft-simple --spec-draft-sampling probabilistic {chain}"
         ),
@@ -158,6 +163,7 @@ def main() -> None:
     parser.add_argument("--llama-server", type=Path, required=True)
     parser.add_argument("--peer-python", type=Path, required=True, help="has transformers and gguf")
     parser.add_argument("--llama-drafts", type=int, default=7, help="the most in a step")
+    parser.add_argument("--llama-ngram", type=int, default=3, help="without a draft model")
     parser.add_argument("--llama-p-min", type=float, default=0.5)
     parser.add_argument("--transformers-dtype", default="bfloat16")
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)

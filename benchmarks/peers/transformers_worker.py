@@ -51,6 +51,7 @@ def main() -> None:
     setting = json.loads(sys.argv[1])
     placement = setting.pop("dtype"), setting.pop("device", "cpu")
     model = load(setting.pop("model"), *placement)
+    setting["use_cache"] = True  # SmolLM3's config turns it off.
     batch_size = setting.pop("batch_size", BATCH_SIZE)
     if "assistant_model" in setting:
         setting["assistant_model"] = load(setting["assistant_model"], *placement)

@@ -70,7 +70,9 @@ class LoadOptions:
     revision: Annotated[str | None, option("A branch, tag or commit on the hub.", "NAME")] = None
     drafter: Annotated[
         list[str] | None,
-        option("lookup (the default), none, a hub name or a folder. Repeat to mix.", "NAME"),
+        option(
+            "auto (the default), lookup, mtp, none, a hub name or a folder. Repeat to mix.", "NAME"
+        ),
     ] = None
     draft_tokens: Annotated[int | None, option("Drafts per step. Default: adaptive.", "N")] = None
     draft_depth: Annotated[int | None, option("The most drafts on one path.", "N")] = None

@@ -9,7 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from specjax.attention.backends import tpu_objection
-from specjax.hardware import precision_for
+from specjax.hardware import precision_for, round_up
 from specjax.linear.grouped_tiles import Tiles
 
 MIN_TILE = 16
@@ -23,7 +23,7 @@ def takes(dtype: jnp.dtype, outputs: int, inputs: int) -> bool:
     if tpu_objection():
         return False
     fits = _LANES * inputs * dtype.itemsize <= _BLOCK_BYTES
-    return dtype.name in ("bfloat16", "float32") and fits and outputs % _LANES == 0
+    return dtype.name in ("bfloat16", "float32") and fits and outputs >= _LANES
 
 
 def product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
@@ -31,9 +31,8 @@ def product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
     count, tile, inputs = tiles.rows.shape
     outputs, dtype = weight.shape[1], tiles.rows.dtype
     widest = _BLOCK_BYTES // (inputs * dtype.itemsize)
-    block = max(
-        size for size in range(_LANES, min(widest, 2048) + 1, _LANES) if outputs % size == 0
-    )
+    padded = round_up(outputs, _LANES)  # What the last block has too much is never written.
+    block = max(size for size in range(_LANES, min(widest, 2048) + 1, _LANES) if padded % size == 0)
     precision = precision_for(dtype)
 
     def body(_: Any, rows_ref: Any, weight_ref: Any, out_ref: Any) -> None:
@@ -47,7 +46,7 @@ def product(tiles: Tiles, weight: Array) -> Float[Array, "tiles tile out"]:
 
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
-        grid=(outputs // block, jnp.maximum(tiles.live[0], 1)),
+        grid=(padded // block, jnp.maximum(tiles.live[0], 1)),
         in_specs=[
             pl.BlockSpec((None, tile, inputs), lambda n, t, groups: (t, 0, 0)),
             pl.BlockSpec((None, block, inputs), lambda n, t, groups: (groups[t], n, 0)),

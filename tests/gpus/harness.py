@@ -30,3 +30,13 @@ def published(name):
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def check_step(report, gpu="h100", temporary_mib=100):
+    """It never waits for the host, gathers no weight, and updates its caches in place."""
+    assert report.host_reads == 0 and report.gathered_weight_bytes == 0
+    assert report.spilled_bytes == 0 and not report.slowdowns
+    assert report.aliased_bytes >= 0.99 * absent_gpus.GPUS[gpu].memory_bytes / 4
+    assert report.temporary_bytes < temporary_mib << 20
+    assert ".remat" not in report.hlo and not report.captures_control_flow
+    assert "callback" not in report.hlo

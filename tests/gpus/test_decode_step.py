@@ -11,29 +11,25 @@ import jax
 import pytest
 
 from benchmarks import step_report
-from benchmarks.absent_gpus import GPUS
 from benchmarks.gpu.shapes import SHAPES
 from benchmarks.step_report import Step
 from specjax.checkpoints import abstract_model
 from specjax.drafters.learned import DrafterConfig
 from specjax.hardware import compiler_options
 from specjax.models import ModelConfig
-from tests.gpus.harness import compile_for_h100, compile_step, need_compiler, published, slow
+from tests.gpus.harness import (
+    check_step,
+    compile_for_h100,
+    compile_step,
+    need_compiler,
+    published,
+    slow,
+)
 
 LLAMA, EXPERTS = SHAPES["Llama-3.1-8B"], SHAPES["Qwen3-30B-A3B"]
 DRAFT_MODEL = LLAMA | {"num_hidden_layers": 2, "hidden_size": 2048, "head_dim": 64}
 CHAT = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 EVERY_STAGE = CHAT | {"top_k": None, "logprobs": 5, "prompt_logprobs": True}
-
-
-def check_step(report, gpu="h100", temporary_mib=100):
-    """It never waits for the host, gathers no weight, and updates its caches in place."""
-    assert report.host_reads == 0 and report.gathered_weight_bytes == 0
-    assert report.spilled_bytes == 0 and not report.slowdowns
-    assert report.aliased_bytes >= 0.99 * GPUS[gpu].memory_bytes / 4
-    assert report.temporary_bytes < temporary_mib << 20
-    assert ".remat" not in report.hlo and not report.captures_control_flow
-    assert "callback" not in report.hlo
 
 
 def branches_in_a_map(mesh):

@@ -19,7 +19,6 @@ from tests.models.cases import (
 )
 from tests.support import TARGETS
 
-
 ODD_HEADS = ("qwen3_5_moe", "gemma3_text", "gemma4_moe", "gemma4_unified")
 WHOLE = r"norm|router|(o|down)_proj\W+bias|sinks|scalar|shared_gate|input_(gate|proj)|\.projection"
 

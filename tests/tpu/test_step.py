@@ -92,6 +92,22 @@ def test_the_step_lowers_fits_on_chip_and_scatters_nothing_large(chip, name, row
     assert not [x for x in scattered if x[1:] == pool or x[1:][-1:] == (config["vocab_size"],)]
 
 
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [("Qwen3.5-9B", 4), ("Gemma-4-31B", 6), pytest.param("gpt-oss-20b", 2, marks=pytest.mark.slow)],
+)
+def test_the_other_families_take_the_kernels(family, layers, monkeypatch):
+    config = SHAPES[family] | SHALLOW | {"num_hidden_layers": layers}
+    monkeypatch.setitem(STEPS, family, Step(config, "lookup", "prefill"))
+    jaxpr, _ = trace_step("v6e", family, 4)
+    found = kernels(jaxpr)
+    assert {kernel.name for kernel in found} >= {"write_cache", "paged_attention", "move_slots"}
+    experts = sum(kernel.name == "grouped_product" for kernel in found)
+    assert (experts >= 2) == (family == "gpt-oss-20b")
+    assert all(kernel.vmem <= 0.75 * (kernel.vmem_limit or DEFAULT_VMEM_LIMIT) for kernel in found)
+    assert not [shape for shape in scattered_shapes(jaxpr) if len(shape) == 3 and shape[1] == 64]
+
+
 @pytest.mark.parametrize(("chip", "name", "rows"), CASES)
 def test_the_step_compiles_and_copies_no_pool(chip, name, rows):
     pytest.importorskip("libtpu", reason="the TPU compiler, libtpu, is not installed")
