@@ -5,6 +5,8 @@ Random weights show cost alone. On a GPU, give it Llama-3.1-8B's config.json.
 
 import argparse
 import math
+from itertools import product
+from pathlib import Path
 
 import jax
 from flax import nnx
@@ -72,7 +74,7 @@ def bytes_read(model: Decoder, length: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a hub name, a folder or a config.json")
+    parser.add_argument("models", nargs="+", help="hub names, folders or config.json files")
     parser.add_argument(
         "--bandwidth", type=float, help="GB/s; else looked up, or measured on a CPU"
     )
@@ -80,28 +82,37 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--nodes", type=int, nargs="*", default=[16, 32])
     parser.add_argument("--sampling", nargs="+", choices=SAMPLING, default=list(SAMPLING))
+    parser.add_argument("--rounds", type=int, default=1, help="in which all steps take turns")
     parser.add_argument("--attention")
     parser.add_argument("--quantize")
     args = parser.parse_args()
-    model = specjax.load_model(
-        args.model, dtype="bfloat16", quantize=args.quantize, random_weights=True
-    )
-    bandwidth = args.bandwidth or device_bandwidth()
-    read = bytes_read(model, args.context + args.tokens // 2)
-    [prompt] = random_prompts(model, 1, args.context)
+    options = {"dtype": "bfloat16", "quantize": args.quantize, "random_weights": True}
+    models = {name: specjax.load_model(name, **options) for name in args.models}
+    cases = list(product(models, args.sampling, (1, *args.nodes)))
+    seconds, bandwidths = {case: [] for case in cases}, []
+    for _, (name, label, nodes) in product(range(args.rounds), cases):
+        [prompt] = random_prompts(models[name], 1, args.context)
+        settings = {"draft_tokens": nodes - 1, "attention": args.attention}
+        engine = specjax.load(models[name], "lookup" if nodes > 1 else None, **settings)
+        seconds[name, label, nodes].append(
+            step_seconds(engine, prompt, args.tokens, **SAMPLING[label])
+        )
+        bandwidths.append(args.bandwidth or device_bandwidth())
 
-    title = f"{args.model} on {jax.devices()[0].device_kind}, {bandwidth:.0f} GB/s"
+    # The best of each, since a shared machine's other users only ever take something away.
+    title = f"{jax.devices()[0].device_kind}, {max(bandwidths):.0f} GB/s"
     title += f", context {args.context}, {args.quantize or 'bfloat16'} weights"
     title += f", {args.attention} attention" if args.attention else ""
-    print_header(title, ["Step", "Sampling", "ms", "Plain steps", "Share of bandwidth"])
-    for label in args.sampling:
-        plain = None
-        for nodes in (1, *args.nodes):
-            drafter = "lookup" if plain else None
-            engine = specjax.load(model, drafter, draft_tokens=nodes - 1, attention=args.attention)
-            seconds = step_seconds(engine, prompt, args.tokens, **SAMPLING[label])
-            name, plain = f"lookup, {nodes} nodes" if plain else "plain", plain or seconds
-            print_row(name, label, 1e3 * seconds, seconds / plain, read / seconds / bandwidth / 1e9)
+    print_header(title, ["Model", "Step", "Sampling", "ms", "Plain steps", "Share of bandwidth"])
+    for name, label, nodes in cases:
+        best, plain = min(seconds[name, label, nodes]), min(seconds[name, label, 1])
+        share = (
+            bytes_read(models[name], args.context + args.tokens // 2) / best / max(bandwidths) / 1e9
+        )
+        step = f"lookup, {nodes} nodes" if nodes > 1 else "plain"
+        print_row(
+            Path(name).name.removesuffix(".json"), step, label, 1e3 * best, best / plain, share
+        )
 
 
 if __name__ == "__main__":

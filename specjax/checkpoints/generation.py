@@ -5,7 +5,7 @@ from typing import Any
 
 from specjax.checkpoints.files import GENERATION_CONFIG, Checkpoint, read_json
 from specjax.checkpoints.tokenizer import Tokenizer
-from specjax.models.fields import text_config
+from specjax.models.fields import Fields, text_config
 from specjax.sampling.defaults import GENERATION_KEYS
 
 _LIBRARY_MAX_LENGTH = 20  # Old releases of transformers wrote this default into configs.
@@ -17,8 +17,9 @@ def read_generation(checkpoint: Checkpoint, changes: Mapping[str, Any] | None) -
     if path.exists():
         stated = read_json(path)
     else:
-        config = text_config(checkpoint.config)
-        stated = {key: value for key, value in config.items() if key in GENERATION_KEYS}
+        stated = {
+            key: value for key, value in _config(checkpoint).items() if key in GENERATION_KEYS
+        }
     if stated.get("max_length") == _LIBRARY_MAX_LENGTH:
         del stated["max_length"]
     if changes is None:
@@ -39,7 +40,7 @@ def end_tokens(
     vocab_size: int,
 ) -> tuple[int, ...]:
     """A chat fine-tune often states its end token in the tokenizer alone. vLLM stops there too."""
-    stated = generation.get("eos_token_id", text_config(checkpoint.config).get("eos_token_id"))
+    stated = generation.get("eos_token_id", _config(checkpoint).get("eos_token_id"))
     ids = list(stated) if isinstance(stated, list | tuple) else [] if stated is None else [stated]
     if any(type(token) is not int for token in ids):
         raise ValueError(
@@ -47,3 +48,8 @@ def end_tokens(
         )
     ids.append(tokenizer.special_token_id("eos_token") if tokenizer else None)
     return tuple(dict.fromkeys(i for i in ids if i is not None and 0 <= i < vocab_size))
+
+
+def _config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """For generation, a multimodal config's outer keys come first, as in transformers."""
+    return {**text_config(checkpoint.config), **Fields(checkpoint.config).values}

@@ -11,6 +11,7 @@ from specjax.models import Decoder, count_bytes
 from specjax.recurrent import RecurrentState
 
 _LEAST_CHUNK_PAGES = 2
+_EFFICIENT_CHUNK_PAGES = 8  # Past the 300 tokens at which arithmetic bounds an H100's products.
 _SAVED_STATES = 4  # At least: a conversation's start, and the two ends of its last turn.
 
 
@@ -21,8 +22,8 @@ class Demand(NamedTuple):
     row_pages: int
     row_window_pages: int
     chunk_pages: int
-    needs_whole_row: bool
-    """The length was asked for, so it comes before all else."""
+    least_pages: int
+    """Of a row. If a length was asked for, that comes before all else."""
 
 
 class CachePlan(NamedTuple):
@@ -72,9 +73,9 @@ class CacheCosts:
         return pages + plan.state_slots * self.state_slot + plan.rows * self.row
 
     def least(self, demand: Demand) -> int:
-        """The bytes that one request of the full length needs."""
-        window = min(demand.row_window_pages + _LEAST_CHUNK_PAGES, demand.row_pages)
-        return self.total(CachePlan(1, demand.row_pages, window, 2, 0))
+        """The bytes that one request needs."""
+        window = min(demand.row_window_pages + _LEAST_CHUNK_PAGES, demand.least_pages)
+        return self.total(CachePlan(1, demand.least_pages, window, 2, 0))
 
     def plan(self, budget: int, demand: Demand) -> CachePlan:
         rows, slots = self._count_states(budget, demand)
@@ -84,12 +85,16 @@ class CacheCosts:
         if not self.window_page or min(pairs, demand.row_pages) < least:
             return CachePlan(rows, min(pairs, most), 0, slots, demand.chunk_pages)
         # Short texts need a page of each kind, and one long text many of the main pool's.
-        for_one = demand.row_pages * self.page
-        for_one = for_one if demand.needs_whole_row else min(for_one, budget // 2)
-        wanted = rows * demand.row_window_pages + demand.chunk_pages
+        for_one = max(
+            min(demand.row_pages * self.page, budget // 2), demand.least_pages * self.page
+        )
+        # With few rows, a whole chunk would be most of the pool.
+        wanted = rows * demand.row_window_pages
+        chunk_pages = min(demand.chunk_pages, max(wanted // 2, _EFFICIENT_CHUNK_PAGES))
+        wanted += chunk_pages
         window_pages = max(min(wanted, pairs, (budget - for_one) // self.window_page), least)
         budget -= window_pages * self.window_page
-        chunk_pages = min(demand.chunk_pages, window_pages - demand.row_window_pages)
+        chunk_pages = min(chunk_pages, window_pages - demand.row_window_pages)
         num_pages = min(budget // self.page, most) if self.page else most
         return CachePlan(rows, num_pages, window_pages, slots, chunk_pages)
 
@@ -97,9 +102,7 @@ class CacheCosts:
         """Rows and slots, within half of the memory. A fifth of the slots are for saving."""
         if not (each := self.state_slot + self.row):
             return demand.rows, 0
-        room = budget // 2
-        if demand.needs_whole_row:
-            room = min(room, budget - self.least(demand) + each + self.state_slot)
+        room = min(budget // 2, budget - self.least(demand) + each + self.state_slot)
         rows = min(demand.rows, (room - self.state_slot) // (each + self.state_slot // 4))
         rows = max(rows, 1)
         if not self.state_slot:

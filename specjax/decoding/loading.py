@@ -70,6 +70,8 @@ def load(
         max_length, batch_size, cache_bytes, draft_tokens, verifier, attention
     )
     check_options(dtype, quantize)
+    if draft_tokens == 0 and drafter == "auto":  # Modules that never draft are not worth loading.
+        drafter = "lookup"
     proposer = None if drafter is None else as_proposer(drafter)
     if isinstance(model, Decoder):
         if revision is not None or generation_config is not None:

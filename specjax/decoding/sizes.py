@@ -164,13 +164,10 @@ def size_engine(model: Decoder, drafter: Mixture | None, settings: EngineSetting
             row_pages=_pages(wanted + scratch),
             row_window_pages=row_window_pages,
             chunk_pages=_pages(_CPU_CHUNK if on_cpu else _CHUNK),
-            needs_whole_row=settings.max_length is not None,
+            least_pages=_pages((settings.max_length or 2) + scratch),
         )
         costs = CacheCosts.of(model, drafter, settings.attention)
-        if not settings.max_length:
-            needed = costs.least(demand._replace(row_pages=_pages(2 + scratch))) * replicas
-        else:
-            needed = costs.least(demand) * replicas
+        needed = costs.least(demand) * replicas
         budget = settings.cache_bytes or default_cache_bytes(
             model, drafter, "cpu" in costs.back_ends, needed if settings.max_length else 0
         )

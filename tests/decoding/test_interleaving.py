@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import SamplingParams
+from specjax.decoding.cache_plan import CacheCosts
 from tests.decoding.bigram import byte_tokenizer
 from tests.decoding.cases import (
     TEXT,
@@ -64,7 +65,7 @@ def engine(request, target, tmp_path_factory):
         return
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("specjax.hardware.BRANCHING_HARDWARE", ())
-        patch.setattr("specjax.decoding.sizes._describe_caches", lambda *_: (1, frozenset()))
+        patch.setattr(CacheCosts, "of", lambda *_: CacheCosts(1, 0, 0, 0, frozenset()))
         engine = specjax.load(target, cache_bytes=37, draft_tokens=5, **options)
         # One program then has every stage.
         engine.generate([[1]], **ALL_STAGES | {"n": 4, "seed": 0, "max_new_tokens": 2})

@@ -5,8 +5,11 @@ from functools import cache
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import specjax
+from specjax.decoding.cache_plan import CacheCosts, Demand
 from specjax.decoding.seating import Seating
 from specjax.decoding.sizes import EngineSettings, size_engine
 from tests.decoding.cases import TEXT, assert_all_pages_free
@@ -47,8 +50,9 @@ def assert_exact(model, answers):
 
 
 def generate(engine, prompts, tokens=12, **sampling):
-    settings = {"max_new_tokens": tokens, "logprobs": 0, "ignore_eos": True} | sampling
-    answers = engine.generate(prompts, **settings)
+    answers = engine.generate(
+        prompts, max_new_tokens=tokens, logprobs=0, ignore_eos=True, **sampling
+    )
     assert_exact(engine.model, answers)
     assert_all_pages_free(engine)
     return answers
@@ -138,8 +142,8 @@ def test_gemmas_cache_at_32k_tokens_is_what_its_windows_need(tmp_path, rows):
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = specjax.load_model(tmp_path, dtype="bfloat16", random_weights=True)
     needed = 2 * 2 * 2 * (10 * 1024 * 64 + 2 * 32768 * 128)
-    settings = EngineSettings(32768, rows, int(1.05 * needed))
-    assert size_engine(model, None, settings).max_length == 32768
+    tight = EngineSettings(32768, rows, int(1.05 * needed))
+    assert size_engine(model, None, tight).max_length == 32768
     assert size_engine(model, None, EngineSettings(32768, 1)).cache_bytes < 1.05 * needed
 
 
@@ -151,3 +155,24 @@ def test_recurrent_states_limit_the_rows_and_count_as_cache():
     assert 0.9 * budget < sizes.cache_bytes <= budget
     with pytest.raises(ValueError, match=f"One request needs {2 * slot + 64 * 2 * 2 * 16 * 4:,}"):
         size_engine(model, None, EngineSettings(cache_bytes=slot))
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_any_budget_that_holds_one_request_is_divided_so_that_it_runs(data):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    page, window_page, slot = draw(
+        (50, 0, 0), (50, 7, 0), (3, 40, 0), (0, 9, 0), (900, 0, 7), (2, 0, 999)
+    )
+    costs, row_pages = (
+        CacheCosts(page, window_page, slot, draw(0, 300), frozenset()),
+        draw(1, 9, 512),
+    )
+    demand = Demand(draw(1, 7, 256), row_pages, draw(3, 19), draw(2, 32), draw(1, row_pages))
+    budget = int(costs.least(demand) * draw(1, 1.1, 1.6, 3, 40, 9000))
+    plan = costs.plan(budget, demand)
+    assert costs.total(plan) <= budget and plan.num_pages >= demand.least_pages
+    assert plan.rows >= 1 and plan.chunk_pages >= 2 and (plan.state_slots > plan.rows) == bool(slot)
+    assert plan.window_pages == 0 or plan.window_pages >= demand.row_window_pages + plan.chunk_pages

@@ -17,7 +17,7 @@ from tests.support import TARGETS
         *((name, "name for that is 'lookup'") for name in ("ngram", "prompt_lookup", "lokup")),
         *((name, "whose config tells its kind") for name in ("EAGLE3", "dflash", "draft_model")),
         *((name, "not supported") for name in ("eagle", "medusa")),
-        ("mtp", "as its own drafter"),
+        ("nextn", "modules is 'mtp'"),
         ("none", "pass None"),
         ("my-run", "owner/name"),
     ],

@@ -89,6 +89,17 @@ def test_the_default_drafter_is_the_checkpoints_module_if_it_has_one(tmp_path):
         specjax.load(folder, "mtp")
 
 
+def test_modules_that_cannot_be_loaded_stop_only_those_who_ask_for_them(tmp_path, caplog):
+    tensors = {name: x for name, x in tensors_of("qwen3_5").items() if name != "mtp.fc.weight"}
+    model = specjax.load_model(write_checkpoint(tmp_path, "qwen3_5", tensors))
+    with pytest.raises(ValueError, match="lacks fc"):
+        specjax.load(model, "mtp")
+    assert kinds_of(model) == [LookupDrafter]
+    (tmp_path / "model.safetensors").unlink()
+    assert kinds_of(model) == [LookupDrafter]
+    assert caplog.text.count("Lookup drafts alone") == 2
+
+
 @pytest.mark.parametrize(
     ("target", "message"), [("gemma3", "reads a Gemma 4's cache"), ("gemma4_moe", "num_kv_heads")]
 )

@@ -103,6 +103,12 @@ def test_new_weights_may_come_as_they_are_stored(case, on_mesh):
     assert_same_weights(replace_weights(random, tensors), model)
 
 
+def test_end_tokens_outside_the_text_config_come_first(tmp_path):
+    changes = with_text("gemma4", eos_token_id=1) | {"eos_token_id": [1, 106]}
+    model = load_model(write_checkpoint(tmp_path, "gemma4", **changes), random_weights=True)
+    assert model.info.eos_token_ids == (1, 106)
+
+
 def test_an_adapter_of_a_multimodal_checkpoint(tmp_path):
     random, merged, factors = np.random.default_rng(0), tensors_of("qwen3_5"), {}
     matrices = [name for name in merged if name.endswith(("q_proj.weight", "in_proj_qkv.weight"))]

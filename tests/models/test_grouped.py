@@ -127,13 +127,13 @@ def test_tpu_kernel_in_the_interpreter_and_lowered(int8, monkeypatch):
 
     from specjax.linear import grouped_tpu
 
-    operands, expected = problem([18, 0, 3, 0], 24, 128, 128, jnp.bfloat16, int8)
+    operands, expected = problem([18, 0, 3, 0], 24, 192, 128, jnp.bfloat16, int8)
     with pltpu.force_tpu_interpret_mode():
         found = jax.jit(partial(grouped_tiles.run_tiles, grouped_tpu.product, 16))(*operands)
     np.testing.assert_allclose(found, expected, atol=2e-2)
 
     monkeypatch.setattr(grouped_tiles, "hardware", lambda: "tpu")
-    for rows, outputs, inputs in ((8, 1536, 2048), (4096, 4096, 3072)):
+    for rows, outputs, inputs in ((8, 1536, 2048), (4096, 4096, 3072), (64, 2880, 2880)):
         weight = jax.ShapeDtypeStruct((32, outputs, inputs), jnp.bfloat16)
         weight = (
             jax.eval_shape(partial(quantize_int8, dtype=weight.dtype), weight) if int8 else weight
