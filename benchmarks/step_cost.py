@@ -5,10 +5,14 @@ Random weights show cost alone. On a GPU, give it Llama-3.1-8B's config.json.
 
 import argparse
 import math
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import jax
+import numpy as np
 from flax import nnx
 
 import specjax
@@ -29,9 +33,10 @@ BANDWIDTHS = {
 }
 
 
-def step_seconds(
+def step_timer(
     engine: specjax.Engine, prompt: list[int], tokens: int, **sampling: float
-) -> float:
+) -> Callable[[], float]:
+    """Warms the engine up, and gives a function that measures the seconds of its step."""
     sampling = {"temperature": 0, "seed": 0, "ignore_eos": True} | sampling
     # A short answer leaves the device idle while XLA times its kernels.
     engine.generate([prompt], max_new_tokens=4, **sampling)
@@ -41,7 +46,14 @@ def step_seconds(
         [answer] = engine.generate([prompt], max_new_tokens=tokens, **sampling)
         return answer.stats.decode_seconds / answer.stats.steps
 
-    return min(undisturbed(engine, measure) for _ in range(3))
+    return partial(undisturbed, engine, measure)
+
+
+def step_seconds(
+    engine: specjax.Engine, prompt: list[int], tokens: int, **sampling: float
+) -> float:
+    timer = step_timer(engine, prompt, tokens, **sampling)
+    return min(timer() for _ in range(3))
 
 
 def device_bandwidth() -> float:
@@ -82,37 +94,37 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--nodes", type=int, nargs="*", default=[16, 32])
     parser.add_argument("--sampling", nargs="+", choices=SAMPLING, default=list(SAMPLING))
-    parser.add_argument("--rounds", type=int, default=1, help="in which all steps take turns")
+    parser.add_argument("--rounds", type=int, default=3, help="in which all steps take turns")
     parser.add_argument("--attention")
     parser.add_argument("--quantize")
     args = parser.parse_args()
     options = {"dtype": "bfloat16", "quantize": args.quantize, "random_weights": True}
     models = {name: specjax.load_model(name, **options) for name in args.models}
-    cases = list(product(models, args.sampling, (1, *args.nodes)))
-    seconds, bandwidths = {case: [] for case in cases}, []
-    for _, (name, label, nodes) in product(range(args.rounds), cases):
+    timers = {}
+    for name, label, nodes in product(models, args.sampling, (1, *args.nodes)):
         [prompt] = random_prompts(models[name], 1, args.context)
         settings = {"draft_tokens": nodes - 1, "attention": args.attention}
+        settings |= {"batch_size": 1, "max_length": args.context + args.tokens}
         engine = specjax.load(models[name], "lookup" if nodes > 1 else None, **settings)
-        seconds[name, label, nodes].append(
-            step_seconds(engine, prompt, args.tokens, **SAMPLING[label])
-        )
-        bandwidths.append(args.bandwidth or device_bandwidth())
+        timers[name, label, nodes] = step_timer(engine, prompt, args.tokens, **SAMPLING[label])
+    # A shared machine's bandwidth drifts, so each time goes with what was measured next to it.
+    runs = defaultdict(list)
+    for _, (case, timer) in product(range(args.rounds), timers.items()):
+        runs[case].append((timer(), args.bandwidth or device_bandwidth()))
 
-    # The best of each, since a shared machine's other users only ever take something away.
-    title = f"{jax.devices()[0].device_kind}, {max(bandwidths):.0f} GB/s"
+    bandwidths = np.array(list(runs.values()))[..., 1]
+    title = f"{jax.devices()[0].device_kind}, {bandwidths.min():.0f} to {bandwidths.max():.0f} GB/s"
     title += f", context {args.context}, {args.quantize or 'bfloat16'} weights"
     title += f", {args.attention} attention" if args.attention else ""
     print_header(title, ["Model", "Step", "Sampling", "ms", "Plain steps", "Share of bandwidth"])
-    for name, label, nodes in cases:
-        best, plain = min(seconds[name, label, nodes]), min(seconds[name, label, 1])
+    for (name, label, nodes), found in runs.items():
+        (seconds, bandwidth), (plain, _) = np.transpose(found), np.transpose(runs[name, label, 1])
         share = (
-            bytes_read(models[name], args.context + args.tokens // 2) / best / max(bandwidths) / 1e9
+            bytes_read(models[name], args.context + args.tokens // 2) / seconds / bandwidth / 1e9
         )
         step = f"lookup, {nodes} nodes" if nodes > 1 else "plain"
-        print_row(
-            Path(name).name.removesuffix(".json"), step, label, 1e3 * best, best / plain, share
-        )
+        medians = np.median([1e3 * seconds, seconds / plain, share], axis=1)
+        print_row(Path(name).name.removesuffix(".json"), step, label, *medians)
 
 
 if __name__ == "__main__":

@@ -242,3 +242,8 @@ def silu(x: Any) -> Any:
 def gelu(x: Any) -> Any:
     """The approximation by tanh, which is a sigmoid of twice its argument."""
     return _times_sigmoid(x, fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi))
+
+
+@inline
+def tanh(x: Any) -> Any:
+    return _times_sigmoid(2.0, 2.0 * x) - 1.0

@@ -18,6 +18,7 @@ from specjax.cpu.vectors import (
     store,
     store_exact,
     sum_of_squares,
+    tanh,
 )
 
 # A task multiplies one block of rows with one panel. A block is its first row, size and group.
@@ -105,6 +106,8 @@ def multiply_block(call: Any, task: int) -> None:
     for row in range(count):
         for lane in range(0, PANEL, LANES):
             value = load(totals, row * PANEL + lane)
+            if call.cap:
+                value = tanh(value * (1 / call.cap)) * call.cap
             if call.gated:
                 value = gelu(value) if call.gelu else silu(value)
                 value *= load(totals, (count + row) * PANEL + lane)

@@ -47,6 +47,10 @@ def gate(activation: Activation, both: Float[Array, "*rows double"]) -> Float[Ar
     return ACTIVATIONS[activation](first) * second
 
 
+def soft_cap(x: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
 def product(
     x: Float[Array, "*rows in"], weight: Array | Int8Weight, dtype: DTypeLike = jnp.float32
 ) -> Float[Array, "*rows out"]:

@@ -109,6 +109,7 @@ def packed_product(
     norm: Norm | None = None,
     residual: Float[Array, "*rows out"] | None = None,
     gate: Activation | None = None,
+    cap: float | None = None,
     out_dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "*rows out"]:
     """One call of the kernel. A norm, a residual or a gate needs a weight without padding.
@@ -133,6 +134,7 @@ def packed_product(
         groups=groups,
         gated=gated,
         gelu=gate == "gelu",
+        cap=float(cap or 0),
         eps=0.0 if norm is None else float(norm.eps),
         rounds_twice=norm is not None and norm.offset is None,
         norm_offset=0.0 if norm is None else float(norm.offset or 0),

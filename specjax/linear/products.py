@@ -29,13 +29,14 @@ def matmul(
     out_dtype: DTypeLike | None = None,
     norm: Norm | None = None,
     residual: Float[Array, "*rows out"] | None = None,
+    cap: float | None = None,
 ) -> Float[Array, "*rows out"]:
-    """`residual + rms_norm(x, norm) @ weight.T`, accumulated in float32.
+    """`residual + soft_cap(rms_norm(x, norm) @ weight.T, cap)`, accumulated in float32.
 
     With a packed weight, trailing rows of zeros cost nothing, and a row's result is the same
     whatever rows run beside it.
     """
-    return _product(x, weight, out_dtype, norm=norm, residual=residual)
+    return _product(x, weight, out_dtype, norm=norm, residual=residual, cap=cap)
 
 
 def gated_matmul(
@@ -110,6 +111,7 @@ class _Options(NamedTuple):
     eps: float
     norm_offset: float | None
     gate: Activation | None
+    cap: float | None
     out_dtype: np.dtype
     largest_group: int | None
 
@@ -126,6 +128,7 @@ def _product(
     residual: Array | None = None,
     group_sizes: Array | None = None,
     gate: Activation | None = None,
+    cap: float | None = None,
     largest: int | None = None,
 ) -> Array:
     groups = () if group_sizes is None else group_sizes.shape
@@ -136,7 +139,7 @@ def _product(
         )
     scale, eps, offset = norm or (None, 0.0, None)
     operands = _Operands(x, weight, scale, residual, group_sizes)
-    options = _Options(eps, offset, gate, jnp.dtype(out_dtype or x.dtype), largest)
+    options = _Options(eps, offset, gate, cap, jnp.dtype(out_dtype or x.dtype), largest)
     fits = isinstance(weight, PackedWeight) and x.dtype == weight.dtype and x.size > 0
     return (_by_kernel if fits and hardware() == "cpu" else _by_xla)(options, operands)
 
@@ -153,10 +156,10 @@ def _xla_product(options: _Options, x: Array, weight: Weight, group_sizes: Array
 
 
 def _around(multiply: Any, options: _Options, operands: _Operands) -> Array:
-    """The norm, the gate and the residual in XLA, around a bare product."""
+    """The norm, the cap, the gate and the residual in XLA, around a bare product."""
     x, weight, scale, residual, group_sizes = operands
     x = dense.rms_norm(x, norm) if (norm := options.norm(scale)) else x
-    result = multiply(x, weight, group_sizes)
+    result = dense.soft_cap(multiply(x, weight, group_sizes), options.cap)
     result = dense.gate(options.gate, result) if options.gate else result
     return (result if residual is None else result + residual).astype(options.out_dtype)
 
@@ -197,4 +200,6 @@ def _call_kernel(options: _Options, operands: _Operands) -> Array:
     if weight.is_padded or columns % PANEL or odd_residual or odd_scale:
         return _around(packed_product, options, operands)
     norm = options.norm(scale)
-    return packed_product(x, weight, group_sizes, norm, residual, options.gate, options.out_dtype)
+    return packed_product(
+        x, weight, group_sizes, norm, residual, options.gate, options.cap, options.out_dtype
+    )

@@ -250,16 +250,12 @@ def apply_head(
 ) -> Float[Array, "*tokens vocab"]:
     """Float32 logits. With `mesh` they end up whole on each device; a loss leaves them split."""
     if mesh is None:
-        return soft_cap(matmul(hidden, head, out_dtype=jnp.float32), cap)
+        return matmul(hidden, head, out_dtype=jnp.float32, cap=cap)
     logits = apply_head(head, hidden.reshape(-1, hidden.shape[-1]), cap=cap)
     # Told only that the logits end up whole, XLA would gather the weights instead.
     split = PartitionSpec(*map(partial(split_axes, mesh), ("rows", "vocab"), logits.shape))
     logits = shard_rows(constrain(logits, mesh, split), mesh)
     return logits.reshape(*hidden.shape[:-1], logits.shape[-1])
-
-
-def soft_cap(logits: Array, cap: float | None) -> Array:
-    return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 def _block_mask(window: int | None, documents: Array | None, rows: int, length: int) -> Any:

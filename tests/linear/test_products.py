@@ -142,3 +142,17 @@ def test_non_finite_input_reaches_its_own_row_only(dtype, quantize):
     found = np.asarray(jax.jit(gated_matmul)(x, packed), float)
     assert np.isfinite(found[:2]).all()
     assert np.isnan(found[2]).all()
+
+
+@each_form
+def test_an_offset_norm_gelu_and_a_cap_match_in_kernel_and_xla(dtype, quantize):
+    *forms, exact = weights(dtype, quantize, 64, 48)
+    x, scale = normal(2, dtype, 5, 48), normal(4, dtype, 48)
+    norm, wide = Norm(scale, 1e-3, offset=1.0), x.astype(float)
+    unit = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-3)
+    plain = (unit * (1 + scale.astype(float))).astype(x.dtype).astype(float) @ exact.T
+    first, second = np.split(plain, 2, axis=-1)
+    gelu = first / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (first + 0.044715 * first**3)))
+    for weight in forms:
+        assert_close(gated_matmul(x, weight, norm=norm, activation="gelu"), gelu * second)
+        assert_close(matmul(x, weight, norm=norm, cap=0.5), 0.5 * np.tanh(2 * plain))

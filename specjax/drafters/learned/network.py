@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.attention.rotary import Heads
 from specjax.drafters.learned.config import DrafterConfig
 from specjax.linear import Weight, take_rows
+from specjax.linear.dense import soft_cap
 from specjax.models import Decoder, Linear, RMSNorm
-from specjax.models.decoder import apply_head, soft_cap
+from specjax.models.decoder import apply_head
 
 Hidden = Float[Array, "*tokens hidden"]
 Rows = Int[Array, "B rows"]
