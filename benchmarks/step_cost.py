@@ -7,7 +7,6 @@ import argparse
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -46,14 +45,14 @@ def step_timer(
         [answer] = engine.generate([prompt], max_new_tokens=tokens, **sampling)
         return answer.stats.decode_seconds / answer.stats.steps
 
-    return partial(undisturbed, engine, measure)
+    return measure
 
 
 def step_seconds(
     engine: specjax.Engine, prompt: list[int], tokens: int, **sampling: float
 ) -> float:
     timer = step_timer(engine, prompt, tokens, **sampling)
-    return min(timer() for _ in range(3))
+    return min(undisturbed(engine, timer) for _ in range(3))
 
 
 def device_bandwidth() -> float:
@@ -107,18 +106,21 @@ def main() -> None:
         settings |= {"batch_size": 1, "max_length": args.context + args.tokens}
         engine = specjax.load(models[name], "lookup" if nodes > 1 else None, **settings)
         timers[name, label, nodes] = step_timer(engine, prompt, args.tokens, **SAMPLING[label])
+        undisturbed(engine, timers[name, label, nodes])
     # A shared machine's bandwidth drifts, so each time goes with what was measured next to it.
-    runs = defaultdict(list)
-    for _, (case, timer) in product(range(args.rounds), timers.items()):
-        runs[case].append((timer(), args.bandwidth or device_bandwidth()))
+    runs, probes = defaultdict(list), defaultdict(list)
+    for _, name in product(range(args.rounds), models):
+        probes[name].append(args.bandwidth or device_bandwidth())
+        for case in (case for case in timers if case[0] == name):
+            runs[case].append(timers[case]())
 
-    bandwidths = np.array(list(runs.values()))[..., 1]
+    bandwidths = np.array(list(probes.values()))
     title = f"{jax.devices()[0].device_kind}, {bandwidths.min():.0f} to {bandwidths.max():.0f} GB/s"
     title += f", context {args.context}, {args.quantize or 'bfloat16'} weights"
     title += f", {args.attention} attention" if args.attention else ""
     print_header(title, ["Model", "Step", "Sampling", "ms", "Plain steps", "Share of bandwidth"])
     for (name, label, nodes), found in runs.items():
-        (seconds, bandwidth), (plain, _) = np.transpose(found), np.transpose(runs[name, label, 1])
+        seconds, plain, bandwidth = map(np.array, (found, runs[name, label, 1], probes[name]))
         share = (
             bytes_read(models[name], args.context + args.tokens // 2) / seconds / bandwidth / 1e9
         )
