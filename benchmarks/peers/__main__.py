@@ -27,7 +27,7 @@ GREEDY = (
     "specjax, draft model and lookup",
     "llama.cpp, plain",
     "llama.cpp, n-gram",
-    "llama.cpp, n-gram, F16",
+    "llama.cpp, 2-gram",
     "llama.cpp, draft model and n-gram",
     "llama.cpp, draft model and n-gram, -fa off",
     "llama.cpp, draft model and n-gram, F16",
@@ -73,7 +73,7 @@ def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
 
     ngram = "--spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}".format
     chain = f"--spec-draft-n-max {args.llama_drafts} --spec-draft-p-min {args.llama_p_min}"
-    lookup = f"--spec-type ngram-simple {ngram(args.llama_ngram, min(args.llama_drafts, 5))}"
+    lookup = {n: f"--spec-type ngram-simple {ngram(n, min(args.llama_drafts, 5))}" for n in (2, 3)}
     both = f"--spec-type ngram-simple,draft-simple {ngram(4, args.llama_drafts)} {chain}"
     return {
         "specjax, plain": ours(None),
@@ -81,8 +81,8 @@ def all_systems(args: argparse.Namespace, folder: Path) -> dict[str, System]:
         "specjax, draft model": ours(args.draft_model),
         "specjax, draft model and lookup": ours([args.draft_model, "lookup"]),
         "llama.cpp, plain": llama(),
-        "llama.cpp, n-gram": llama(lookup),
-        "llama.cpp, n-gram, F16": llama(lookup, matrices="F16"),
+        "llama.cpp, n-gram": llama(lookup[3]),
+        "llama.cpp, 2-gram": llama(lookup[2]),
         "llama.cpp, draft model and n-gram": llama(both),
         "llama.cpp, draft model and n-gram, -fa off": llama(f"{both} -fa off"),
         "llama.cpp, draft model and n-gram, F16": llama(both, matrices="F16"),
@@ -163,7 +163,6 @@ def main() -> None:
     parser.add_argument("--llama-server", type=Path, required=True)
     parser.add_argument("--peer-python", type=Path, required=True, help="has transformers and gguf")
     parser.add_argument("--llama-drafts", type=int, default=7, help="the most in a step")
-    parser.add_argument("--llama-ngram", type=int, default=3, help="without a draft model")
     parser.add_argument("--llama-p-min", type=float, default=0.5)
     parser.add_argument("--transformers-dtype", default="bfloat16")
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)

@@ -41,7 +41,7 @@ class WindowPages(Ledger):
         self._main_pages: dict[int, int] = {}
         self._held: dict[Request, range] = {}
 
-    def has_room(self, request: Request, pages: int, *, to_spare: bool = False) -> bool:
+    def has_room(self, request: Request, pages: int, to_spare: bool) -> bool:
         """For a text of so many pages and, `to_spare`, a page more for each that still grows."""
         sizes = self._sizes
         lengths = [len(other.pages) + to_spare for other in self._held if other is not request]

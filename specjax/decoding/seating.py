@@ -70,9 +70,9 @@ class Seating:
         prefix = pool.find(request.tokens)
         if (known := request.prompt_logprobs) is not None and len(known) < len(request.prompt):
             known += pool.find_logprobs(request.prompt)[len(known) :]
-        lookahead, needed = self._sizes.lookahead, self._pages_needed(request)
+        lookahead, saved = self._sizes.lookahead, None
+        windows = self.windows[replica] if self.windows else None
         reused = matched = max(min(prefix.length - lookahead, request.reusable), 0)
-        windows, saved = self.windows[replica] if self.windows else None, None
         if windows:
             reused = windows.reusable(prefix.pages, reused)
         if self.states:
@@ -80,9 +80,7 @@ class Seating:
             reused, saved = self.states[replica].find(request.tokens, limit)
         shared = prefix.pages[: reused // pool.page_size]
         pool.share(shared)
-        # A page to spare for each row that runs, or the newcomer would soon be preempted.
-        fits = needed - len(shared) + self.rows[replica] <= pool.available
-        fits = fits and (not windows or windows.has_room(request, needed, to_spare=True))
+        fits = self._has_room(request, replica, len(shared), to_spare=True)
         if not fits or (self.states and not self.states[replica].admit(request, saved)):
             pool.release(shared)
             return None
@@ -111,11 +109,7 @@ class Seating:
         """Gives each row the pages for its next step, or names the newest of a full replica."""
         for request in self.running:
             if len(request.tokens) >= request.outgrows_pages_at:
-                needed, replica = self._pages_needed(request), request.replica
-                fits = needed - len(request.pages) <= self.pools[replica].available
-                if not fits or (
-                    self.windows and not self.windows[replica].has_room(request, needed)
-                ):
+                if not self._has_room(request, request.replica, len(request.pages)):
                     return next(r for r in reversed(self.running) if r.replica == request.replica)
                 self._extend(request, request.pages)
         return None
@@ -217,6 +211,13 @@ class Seating:
                 self._end_prefill(request)
                 self._remember(request)
         return [request for request in news if not request.done]
+
+    def _has_room(self, request: Request, replica: int, held: int, to_spare: bool = False) -> bool:
+        """A newcomer needs a page `to_spare` for each row that runs, or it is soon preempted."""
+        needed = self._pages_needed(request)
+        if needed - held + to_spare * self.rows[replica] > self.pools[replica].available:
+            return False
+        return not self.windows or self.windows[replica].has_room(request, needed, to_spare)
 
     def _hold_windows(self, reading: list[Request], decoding: list[Request]) -> None:
         for request in reading:

@@ -127,10 +127,8 @@ def read(fields: Fields, _: family.Names) -> ModelConfig:
         raise ValueError(
             f"num_kv_shared_layers is {shared}, which leaves no {min(missing)} to share"
         )
-    return read_layers(
-        fields,
-        [None] * (len(kinds) - shared) + [owners[kind] for kind in kinds[len(kinds) - shared :]],
-    )
+    sources = [owners[kind] if i >= len(kinds) - shared else None for i, kind in enumerate(kinds)]
+    return read_layers(fields, sources)
 
 
 def layer_types(fields: Fields) -> list[str]:
@@ -160,9 +158,8 @@ def read_layers(fields: Fields, kv_sources: list[int | None]) -> ModelConfig:
         window = fields.size("sliding_window") if kind == SLIDING else None
         layers.append(LayerConfig(attention, width, experts, window, source, Gemma4Layer))
     width = fields.size("hidden_size_per_layer_input", 256, least=0)
-    inputs = (
-        InputsConfig(width, fields.size("vocab_size_per_layer_input", 262144)) if width else None
-    )
+    vocab_size = fields.size("vocab_size_per_layer_input", 262144, least=min(width, 1))
+    inputs = InputsConfig(width, vocab_size) if width else None
     return gemma3.read_gemma(fields, layers, norm_offset=0.0, layer_inputs=inputs)
 
 

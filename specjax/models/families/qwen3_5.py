@@ -55,31 +55,25 @@ def read(fields: Fields, _: family.Names) -> ModelConfig:
     attention = family.read_attention(
         fields, partial_rope=True, qk_norm="before_rope", output_gate=True
     )
-    experts: list[ExpertConfig | None] = [None] * len(kinds)
-    if fields.get("model_type") in WITH_EXPERTS:
-        width = fields.size("shared_expert_intermediate_size")
-        renormalize = fields.get("model_type") != "qwen3_next" or fields.flag(
-            "norm_topk_prob", True
-        )
-        experts = [
-            own and replace(own, shared_width=width, module=ExpertsWithShared)
-            for own in read_experts(fields, renormalize)
-        ]
-        # No layer may be dense, and then a new drafter's MLP is as wide as the experts in use.
-        if all(experts) and (first := experts[0]):
-            fields = Fields(
-                {"intermediate_size": first.top_k * first.width + width} | fields.values
-            )
-    recurrent = LayerConfig(_read_delta_net(fields), 0, module=RecurrentLayer)
-    layers = [
-        replace(
-            layer if kind == family.FULL else recurrent,
-            intermediate_size=layer.intermediate_size,
-            experts=own,
-        )
-        for layer, kind, own in zip(family.dense_layers(fields, attention), kinds, experts)
-    ]
+    delta_net, layers = _read_delta_net(fields), []
+    for kind, experts in zip(kinds, _read_experts(fields)):
+        # A config may name no dense width. A new drafter then takes that of the experts in use.
+        in_use = experts.top_k * experts.width + experts.shared_width if experts else None
+        layer = LayerConfig(attention, fields.size("intermediate_size", in_use), experts)
+        is_full = kind == family.FULL
+        layers.append(layer if is_full else replace(layer, mixer=delta_net, module=RecurrentLayer))
     return family.read_decoder(fields, layers, norm_offset=1.0)
+
+
+def _read_experts(fields: Fields) -> list[ExpertConfig | None]:
+    if (model_type := fields.get("model_type")) in DENSE:
+        return [None] * family.count_layers(fields)
+    width = fields.size("shared_expert_intermediate_size")
+    renormalize = model_type != "qwen3_next" or fields.flag("norm_topk_prob", True)
+    return [
+        experts and replace(experts, shared_width=width, module=ExpertsWithShared)
+        for experts in read_experts(fields, renormalize)
+    ]
 
 
 def _read_delta_net(fields: Fields) -> DeltaNetConfig:
