@@ -92,10 +92,13 @@ class RecurrentState:
             known = (paths.sources >= 0)[:, None, None]
             recent = jnp.where(known, state.recent[paths.sources], 0).view(state.dtype)
             conv_inputs = jnp.concatenate([projected.conv_inputs, jax.lax.collapse(recent, 0, 2)])
+            # Or XLA reads the old inputs again where it writes the new, and for that copies all.
+            conv_inputs = jax.lax.optimization_barrier(conv_inputs)
             mixed, matrices, found = state._mix(config, weights, projected, conv_inputs, paths)
-            drafts = Drafts(conv_inputs, found) if has_trees else None
-            state = state._remember(conv_inputs, paths, paths.tree_starts - 1, paths.trunks)
-            return mixed, replace(state, matrices=matrices, drafts=drafts)
+            state = replace(state, matrices=matrices)
+            if has_trees:  # Given two updates in one step, XLA would copy `recent`.
+                return mixed, replace(state, drafts=Drafts(conv_inputs, found))
+            return mixed, state._remember(conv_inputs, paths, paths.tree_starts - 1, paths.trunks)
 
         has_trees, by_head = batch.tree_limit > 0, P(None, self._heads)
         specs = self._specs(False), DeltaNetWeights.specs(self._heads), by_head, P()
@@ -115,7 +118,8 @@ class RecurrentState:
         def on_own_heads(state: Any, paths: Paths, accepted: Array, counts: Array) -> Any:
             matrices = state._accept(state.drafts.found, paths, accepted, counts)
             last = accepted[jnp.arange(len(counts)), counts - 1]
-            state = state._remember(state.drafts.conv_inputs, paths, last, counts)
+            last = jnp.where(counts > 0, last, paths.tree_starts - 1)
+            state = state._remember(state.drafts.conv_inputs, paths, last, paths.trunks + counts)
             return replace(state, matrices=matrices, drafts=None)
 
         specs = first._specs(True), P(), P(), P()

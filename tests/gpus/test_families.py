@@ -1,5 +1,7 @@
 """Recurrent layers, Gemma's heads of 512 and attention sinks, under the compiler for each GPU."""
 
+import re
+
 import pytest
 
 from benchmarks.gpu.shapes import SHAPES
@@ -23,6 +25,7 @@ def test_a_tree_over_recurrent_layers_holds_no_state_for_its_nodes(gpu):
         for count in (15, 63)
     )
     check_step(large, gpu, temporary_mib=200)
+    assert not re.search(r"\[\d+,(3,8192|16,2,128,128)\]\S* copy\(", small.hlo + large.hlo)
     logits = 3 * 4 * QWEN["vocab_size"]
     # One state for each node would be three times this, in the three recurrent layers.
     assert (large.temporary_bytes - small.temporary_bytes) / 48 < logits + STATE_BYTES
