@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -65,3 +66,11 @@ def no_programs_on_disk():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("specjax.decoding.programs.open_folder", lambda: None)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_live_programs():
+    """A file's programs take thousands of memory maps, and Linux allows a process 65,530."""
+    yield
+    jax.clear_caches()
+    gc.collect()

@@ -65,8 +65,14 @@ def test_an_overrun_is_stopped_whole_and_keeps_its_rows(run, resumes):
     assert time.monotonic() - started < 10
     assert fine == resumes and "| slow | stopped |" in results and "| row" not in results
     child = int(results.split("| child ")[1].split()[0])
-    alive = [p.pid for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie"]
-    assert child not in alive
+
+    def is_alive():
+        processes = psutil.process_iter(["status"])
+        return any(p.pid == child and p.info["status"] != "zombie" for p in processes)
+
+    while is_alive() and time.monotonic() - started < 15:  # A signal takes a moment to arrive.
+        time.sleep(0.05)
+    assert not is_alive()
 
 
 def test_an_unknown_part_is_refused():
