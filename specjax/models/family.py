@@ -104,7 +104,7 @@ def read_windows(
     fields: Fields, slides: Callable[[int], Any], default: int | None = 4096
 ) -> list[int | None]:
     """Each layer's window. A `sliding_window` of null means none, and an absent one `default`."""
-    if "sliding_window" in fields.nulls or not fields.get("sliding_window", default or 0):
+    if "sliding_window" in fields.nulls or (default is None and "sliding_window" not in fields):
         return [None] * count_layers(fields)
     window = fields.size("sliding_window", default)
     return [window if kind == SLIDING else None for kind in layer_types(fields, SLIDING, slides)]

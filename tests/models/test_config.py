@@ -137,6 +137,7 @@ def test_followers_of_a_wider_sharing_factor():
         ("llama", {"head_dim": 7}, "even"),
         ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
         ("llama", {"tie_word_embeddings": "false"}, "true or false"),
+        ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
         ("qwen3_moe", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5"),
         ("hunyuan_v1_moe", {"moe_topk": [2, 2]}, "needs 3"),
         ("hunyuan_v1_moe", {"moe_topk": 5}, "moe_topk is 5"),
