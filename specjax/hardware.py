@@ -111,6 +111,11 @@ def compiler_options(weights: Sequence[jax.ShapeDtypeStruct] = ()) -> dict[str, 
     return {}
 
 
+def storage_dtype(dtype: np.dtype) -> np.dtype:
+    """XLA:CPU would convert a whole array of 16-bit floats in order to update one slot."""
+    return np.dtype(np.uint16) if hardware() == "cpu" and dtype.itemsize == 2 else dtype
+
+
 def precision_for(dtype: DTypeLike) -> jax.lax.Precision | None:
     """Keeps accelerators from rounding float32 operands to fewer bits."""
     return jax.lax.Precision.HIGHEST if np.dtype(dtype) == np.float32 else None

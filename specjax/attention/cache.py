@@ -20,7 +20,7 @@ from specjax.attention.ragged import RaggedBatch
 from specjax.attention.rotary import Projection
 from specjax.attention.sharding import constrain, head_axes, heads_per_device
 from specjax.attention.softmax import check_sinks
-from specjax.hardware import hardware, round_up
+from specjax.hardware import hardware, round_up, storage_dtype
 
 PAGE_SIZE = 64
 
@@ -104,12 +104,8 @@ class PagedCache:
     ) -> Self:
         """An empty cache of this back end."""
         shape = (num_pages, page_size, kv_heads * round_up(head_dim, cls.head_multiple))
-        # XLA:CPU would convert a whole pool of 16-bit floats in order to update one slot.
-        as_bits = hardware() == "cpu" and dtype.itemsize == 2
         spec = P(None, None, head_axes(mesh, kv_heads))
-        keys, values = (
-            constrain(jnp.zeros(shape, jnp.uint16 if as_bits else dtype), mesh, spec) for _ in "kv"
-        )
+        keys, values = (constrain(jnp.zeros(shape, storage_dtype(dtype)), mesh, spec) for _ in "kv")
         return cls(keys, values, page_size, kv_heads, head_dim, dtype, mesh)
 
     def write(

@@ -257,7 +257,7 @@ def _read_info(
     eos_ids = end_tokens(checkpoint, generation, tokenizer, config.vocab_size)
     base = checkpoint.base or checkpoint
     # An adapter may have added tokens, which the modules were not made for.
-    fits = config.vocab_size == ModelConfig.from_dict(base.config).vocab_size
+    fits = base is checkpoint or config.vocab_size == ModelConfig.from_dict(base.config).vocab_size
     return ModelInfo(
         checkpoint.name,
         checkpoint.folder,

@@ -16,7 +16,7 @@ from specjax.attention import backends
 from specjax.attention.layer_state import AcceptedPath, Forks
 from specjax.attention.ragged import RaggedBatch
 from specjax.attention.sharding import constrain, head_axes, heads_per_device, per_device
-from specjax.hardware import HAS_MOSAIC_GPU, hardware, precision_for
+from specjax.hardware import HAS_MOSAIC_GPU, hardware, precision_for, storage_dtype
 from specjax.recurrent import delta_rule, ragged
 from specjax.recurrent.delta_rule import Tokens, Values
 from specjax.recurrent.mixing import DeltaNetConfig, DeltaNetWeights, Projected
@@ -69,8 +69,7 @@ class RecurrentState:
     def allocate(
         cls, slots: int, config: DeltaNetConfig, dtype: jnp.dtype, mesh: Mesh | None
     ) -> Self:
-        # XLA:CPU would convert a whole array of 16-bit floats in order to update one slot.
-        stored = jnp.uint16 if hardware() == "cpu" and dtype.itemsize == 2 else dtype
+        stored = storage_dtype(dtype)
         heads, group = config.key_heads, config.value_heads // config.key_heads
         matrices = cls._empty((slots, heads, group, config.value_dim, config.key_dim))
         recent = jnp.zeros((slots, config.conv_taps - 1, sum(config.conv_widths)), stored)

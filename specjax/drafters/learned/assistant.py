@@ -31,8 +31,8 @@ from specjax.linear import take_rows
 from specjax.models import Decoder, Linear, ModelConfig, RMSNorm
 from specjax.models.blocks import LayerInputs
 from specjax.models.decoder import EMBEDDING, HEAD, apply_head
-from specjax.models.families import families, gemma4
-from specjax.models.fields import Fields, text_config
+from specjax.models.families import gemma4, with_defaults
+from specjax.models.family import SLIDING
 from specjax.structures import SpeculativeProposals
 
 _ORDERING = "masked_embedding.token_ordering"
@@ -50,13 +50,13 @@ class AssistantConfig:
 
     @classmethod
     def read(cls, config: Mapping[str, Any], target: ModelConfig) -> Self:
-        family = families()[config["model_type"].removesuffix("_assistant")]
         if target.layers[0].module is not gemma4.Gemma4Layer:
             raise ValueError(f"it reads a Gemma 4's cache, and this is a {target.model_type}")
-        given = Fields({**family.defaults, **Fields(text_config(config)).values})
+        model_type = config["model_type"].removesuffix("_assistant")
+        _, given = with_defaults({**config, "model_type": model_type})
         given.values["hidden_size_per_layer_input"] = 0
         last = {bool(layer.window): i for i, layer in enumerate(target.layers) if layer.owns_kv}
-        sources = [last.get(kind == "sliding_attention", 0) for kind in gemma4.layer_types(given)]
+        sources = [last.get(kind == SLIDING, 0) for kind in gemma4.layer_types(given)]
         decoder = gemma4.read_layers(given, list(sources))
         for layer, theirs in zip(decoder.layers, (target.layers[i] for i in sources)):
             for key in ("head_dim", "num_kv_heads"):

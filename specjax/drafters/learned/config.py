@@ -7,6 +7,7 @@ from typing import Any
 
 from specjax.attention.ragged import MAX_TREE_SLOTS
 from specjax.models import ModelConfig
+from specjax.models.family import SLIDING, layer_types
 from specjax.models.fields import Fields
 
 BLOCK_KINDS = ("dflash", "dspark", "dflash2")
@@ -233,11 +234,9 @@ def _read_decoder(decoder_fields: Mapping[str, Any]) -> ModelConfig:
     as_target = {"use_sliding_window": False, "use_cla": False, "tie_word_embeddings": False}
     decoder = ModelConfig.from_dict({**decoder_fields, **as_target})
     given = Fields(decoder_fields)
-    kinds = given.per_layer("layer_types", decoder.num_layers, "full_attention")
-    if unknown := [kind for kind in kinds if kind not in ("full_attention", "sliding_attention")]:
-        raise ValueError(f"layer_types has {unknown[0]!r}; use full_attention or sliding_attention")
+    kinds = layer_types(given, SLIDING, lambda index: False)
     layers = tuple(
-        replace(layer, window=given.size("sliding_window") if kind == "sliding_attention" else None)
+        replace(layer, window=given.size("sliding_window") if kind == SLIDING else None)
         for layer, kind in zip(decoder.layers, kinds)
     )
     return replace(decoder, layers=layers)

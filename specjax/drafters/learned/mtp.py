@@ -7,20 +7,20 @@ from jaxtyping import Array, Int
 
 from specjax.drafters.learned.config import DrafterConfig
 from specjax.drafters.learned.eagle3 import FeedbackNetwork
-from specjax.drafters.learned.network import Attend, Hidden, Tapped
-from specjax.models import Decoder, DecoderLayer, Linear, RMSNorm
+from specjax.drafters.learned.network import Attend, Hidden, Tapped, norm_of
+from specjax.models import Decoder, DecoderLayer, Linear
 
 
 class MtpNetwork(FeedbackNetwork):
     def __init__(self, config: DrafterConfig, draft_token_ids: Int[Array, " Vd"] | None) -> None:
         super().__init__(config, draft_token_ids)
         decoder = config.decoder
-        self.pre_fc_norm_embedding = RMSNorm("pre_fc_norm_embedding", decoder)
-        self.pre_fc_norm_hidden = RMSNorm("pre_fc_norm_hidden", decoder)
+        self.pre_fc_norm_embedding = norm_of(config, "pre_fc_norm_embedding")
+        self.pre_fc_norm_hidden = norm_of(config, "pre_fc_norm_hidden")
         self.fc = Linear({"fc": decoder.hidden_size}, 2 * decoder.hidden_size)
         layer = DecoderLayer("layers.0", decoder, decoder.layers[0], separate_query=True)
         self.layers = nnx.List([layer])
-        self.norm = RMSNorm("norm", decoder)
+        self.norm = norm_of(config, "norm")
 
     def fuse(self, target: Decoder, tapped: Tapped) -> Hidden:
         return self.features(target, tapped)[0]

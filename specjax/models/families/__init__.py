@@ -20,7 +20,7 @@ def families() -> dict[str, Family]:
 
 
 def read_config(config: Mapping[str, Any], tensor_names: Names = None) -> ModelConfig:
-    family, fields = _with_defaults(config)
+    family, fields = with_defaults(config)
     for key, value in (("logit_scale", 1), ("use_mla", False)):
         fields.require(key, value)
     return family.read(fields, tensor_names)
@@ -31,7 +31,7 @@ def check_target(stated: Mapping[str, Any], config: ModelConfig) -> None:
 
     A drafter's layers are read from the same keys, and give some of them a meaning.
     """
-    family, fields = _with_defaults(stated)
+    family, fields = with_defaults(stated)
     fields.require("is_causal", True)
     for key in ("attention_chunk_size", "llama_4_scaling", "per_layer_config"):
         if fields.get(key, False) and key not in family.obeys:
@@ -48,7 +48,7 @@ def check_target(stated: Mapping[str, Any], config: ModelConfig) -> None:
         )
 
 
-def _with_defaults(config: Mapping[str, Any]) -> tuple[Family, Fields]:
+def with_defaults(config: Mapping[str, Any]) -> tuple[Family, Fields]:
     model_type = Fields(config).get("model_type")
     if not isinstance(model_type, str) or model_type not in families():
         raise ValueError(f"model_type is {model_type!r}; use one of {', '.join(families())}")
